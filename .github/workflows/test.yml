@@ -17,4 +17,4 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - run: scripts/test.sh
+      - run: .ci/run
