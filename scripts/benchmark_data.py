@@ -30,7 +30,7 @@ def make_inputs(root: Path, rows: int, model: str | None) -> str:
     import numpy as np
     import PIL.Image
 
-    from vl_lightning.demo.models import make_model
+    from vl_lightning.families.qwen.small import make_model
 
     pixels = np.random.default_rng(0).integers(0, 256, (240, 320, 3), dtype=np.uint8)
     with (root / "large.jsonl").open("w") as large, (root / "small.jsonl").open("w") as small:

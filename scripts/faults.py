@@ -19,14 +19,14 @@ from pathlib import Path
 from typing import Any
 
 SCRIPTS = Path(__file__).resolve().parent
-sys.path.insert(0, str(SCRIPTS.parent / "tests"))
+sys.path.insert(0, str(SCRIPTS.parent / "tests/support"))
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 from commands import Command, start_ranks  # noqa: E402
 from short_runs import fit_arguments, outcome, saved_steps  # noqa: E402
 
-from vl_lightning.demo.models import make_model  # noqa: E402
+from vl_lightning.families.qwen.small import make_model  # noqa: E402
 
 STEPS = 12
 SETTINGS = {

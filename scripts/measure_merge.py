@@ -11,9 +11,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from vl_lightning.model.adapter import PEFT_PREFIX, Description, write_adapter
-from vl_lightning.model.merge import merge_into
-from vl_lightning.model.spec import ModelSpec
+from vl_lightning.export.merge import merge_into
+from vl_lightning.tuning.adapter import PEFT_PREFIX, Description, write_adapter
+from vl_lightning.tuning.spec import ModelSpec
 
 TEXT = {
     "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "vocab_size": 151936,

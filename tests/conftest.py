@@ -29,3 +29,14 @@ def mixed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
     rows = mixed_rows(folder)
     return write_rows(folder / "train.jsonl", rows), rows
+
+
+@pytest.fixture(scope="session")
+def mixed_for(mixed, tmp_path_factory):
+    """mixed_for(family) is `mixed`, with an image in place of the video where the family takes none."""
+    from chats import chat, write_rows
+
+    rows, image = list(mixed[1]), mixed[1][7]["images"]
+    rows[3], rows[6] = chat("<image>What happens?", "Nothing.", images=image), chat("<image>Long?", "No", images=image)
+    images_only = write_rows(tmp_path_factory.mktemp("images") / "train.jsonl", rows), rows
+    return lambda family: images_only if family == "idefics3" else mixed

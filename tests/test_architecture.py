@@ -1,21 +1,30 @@
-"""Imports point one way."""
+"""Imports point one way, and each kind of knowledge has one home."""
 
 import ast
+import re
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import vl_lightning
+from vl_lightning.run_folder import RunFolder
 
 ROOT = Path(vl_lightning.__file__).parent
 # A module may import from its own line and the lines below.
 LAYERS = [
     {"__main__", "cli", "demo"},
-    {"inference", "module", "datamodule"},
+    {"inference", "module"},
     {"training"},
-    {"strategies", "checkpoint", "report"},
-    {"model", "heads", "metrics", "optim"},
+    {"datamodule"},
+    {"checkpoint", "export", "strategies", "report"},
+    {"tuning"},
+    {"objectives", "model"},
+    {"heads", "metrics"},
+    {"families"},
+    {"batching"},
     {"data"},
-    {"pack", "options", "families", "feature_cache", "files", "console", "signals", "errors"},
+    {"pack", "options", "configured", "run_folder", "files", "console", "signals", "errors"},
 ]
 
 
@@ -52,3 +61,29 @@ def test_imports_point_down_and_form_no_cycle():
 
 def test_every_public_name_resolves():
     assert all(getattr(vl_lightning, name).__name__ == name for name in vl_lightning.__all__)
+
+
+def lines_matching(pattern, home):
+    paths = [path for path in ROOT.rglob("*.py") if not path.is_relative_to(ROOT / home)]
+    lines = [(path, line) for path in paths for line in path.read_text().splitlines()]
+    return [f"{path.relative_to(ROOT)}: {line.strip()}" for path, line in lines if re.search(pattern, line)]
+
+
+def test_only_families_know_a_familys_names_markers_and_geometry():
+    names = r"[Qq]wen\d|idefics|\bvisual\b|language_model|vision_model|text_model|\.connector\b|deepstack|linear_attn"
+    markers = r"<\|(?!grounding)|im_start|im_end|_pad\b|end_of_utterance|vision_start"
+    geometry = r"grid_thw|spatial_merge|temporal_patch|patch_size|scale_factor|[Mm]-?[Rr]o[Pp][Ee]|second_per_grid"
+    for pattern in (names, markers, geometry):
+        assert not lines_matching(pattern, "families")
+        assert lines_matching(pattern, "nowhere")
+
+
+def test_only_the_run_folder_spells_out_its_files():
+    names = [path.name for path in vars(RunFolder("run")).values() if path.suffix]
+    assert len(names) > 5
+    assert not lines_matching("|".join(f'"{re.escape(name)}"' for name in names), "run_folder.py")
+
+
+def test_load_imports_no_lightning():
+    code = "import sys; from vl_lightning import load; sys.exit('lightning' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

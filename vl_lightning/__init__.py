@@ -4,14 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vl_lightning.batching.sampler import GroupBatchSampler
     from vl_lightning.checkpoint.io import AdapterCheckpointIO
     from vl_lightning.data.row import Row
-    from vl_lightning.data.sampler import GroupBatchSampler
     from vl_lightning.datamodule import VLDataModule
     from vl_lightning.errors import RowError, UserError
     from vl_lightning.heads.base import Head, RowStates
     from vl_lightning.inference import Assistant, load
     from vl_lightning.module import VLModule
+    from vl_lightning.objectives import SFT, Objective, Scored, Term
     from vl_lightning.options import Checkpointing, Generation, Hub, LoRA, Optimizer, Scheduler, Source, Synthetic
     from vl_lightning.strategies.fsdp import FSDP2Strategy
     from vl_lightning.strategies.zero import ZeroStrategy
@@ -21,20 +22,22 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AdapterCheckpointIO", "Assistant", "Checkpointer", "Checkpointing", "FSDP2Strategy", "Generation",
-    "GroupBatchSampler", "Head", "Hub", "LoRA", "Optimizer", "Row", "RowError", "RowStates", "Scheduler", "Source",
-    "Synthetic", "UserError", "VLDataModule", "VLModule", "ZeroStrategy", "load",
+    "GroupBatchSampler", "Head", "Hub", "LoRA", "Objective", "Optimizer", "Row", "RowError", "RowStates", "SFT",
+    "Scheduler", "Scored", "Source", "Synthetic", "Term", "UserError", "VLDataModule", "VLModule", "ZeroStrategy",
+    "load",
 ]  # fmt: skip
 
 # Imported on first use, because torch and transformers take seconds to load.
 _HOMES = {
     "checkpoint.io": ["AdapterCheckpointIO"],
     "data.row": ["Row"],
-    "data.sampler": ["GroupBatchSampler"],
+    "batching.sampler": ["GroupBatchSampler"],
     "datamodule": ["VLDataModule"],
     "errors": ["RowError", "UserError"],
     "heads.base": ["Head", "RowStates"],
     "inference": ["Assistant", "load"],
     "module": ["VLModule"],
+    "objectives": ["Objective", "SFT", "Scored", "Term"],
     "options": ["Checkpointing", "Generation", "Hub", "LoRA", "Optimizer", "Scheduler", "Source", "Synthetic"],
     "strategies.fsdp": ["FSDP2Strategy"],
     "strategies.zero": ["ZeroStrategy"],

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from lightning.pytorch.utilities import rank_zero_only
+from lightning_utilities.core.rank_zero import rank_zero_only
 
 
-@rank_zero_only
 def say(text: str) -> None:
-    print(text, flush=True)
+    if getattr(rank_zero_only, "rank", 0) == 0:  # Lightning sets it
+        print(text, flush=True)
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -1,29 +1,29 @@
 """The LightningDataModule."""
 
 import math
-from dataclasses import asdict
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 from lightning.pytorch import LightningDataModule, Trainer
 
+from vl_lightning.batching.feature_cache import FeatureCache
+from vl_lightning.batching.loader import BatchMaker, PackLoader, TrainLoader
+from vl_lightning.batching.pace import Pace, run_seed
+from vl_lightning.batching.packing import Packer
+from vl_lightning.batching.sampler import GroupBatchSampler, Splitter, evaluation_packs
+from vl_lightning.batching.summary import problem_list
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.encoding import ChatSource, Encoder
-from vl_lightning.data.loader import BatchMaker, PackLoader, TrainLoader
-from vl_lightning.data.packing import Packer
 from vl_lightning.data.parallel import usable_cpus
 from vl_lightning.data.preprocessing import Preprocessing
-from vl_lightning.data.sample import Geometry
-from vl_lightning.data.sampler import GroupBatchSampler, Splitter, evaluation_packs
 from vl_lightning.data.sources import SourceOpener, as_sources
-from vl_lightning.data.summary import problem_list
 from vl_lightning.errors import UserError, require, require_choice
 from vl_lightning.files import cache_root
-from vl_lightning.options import Synthetic, as_options, require_positive
-from vl_lightning.training.pace import Pace, run_seed
+from vl_lightning.options import Generation, Synthetic, as_options, require_positive
+from vl_lightning.tuning.plan import Tuning
 
 if TYPE_CHECKING:
-    from vl_lightning.module import VLModule
     from vl_lightning.options import Source
 
     Sources = str | Source | list[Any] | dict[str, Any] | None
@@ -33,12 +33,28 @@ else:
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
+@dataclass(frozen=True)
+class DataNeeds:
+    """What the data depend on in a model. None of it holds weights."""
+
+    tuning: Tuning
+    token_loss: bool
+    generation: dict[str, Generation]
+    """For the splits whose answers are generated."""
+
+
+class Model(Protocol):
+    def data_needs(self, given: Preprocessing) -> DataNeeds: ...
+
+    def features_key(self) -> str | None: ...
+
+
 class VLDataModule(LightningDataModule):
     """Serves chats, presets and synthetic rows as packs. Its processor comes from the model that it is used with.
 
     Args:
         train: A source or a list of sources: a file, folder, glob, Hub dataset id, preset file or "synthetic",
-            or {path, media_root, weight, type, columns, name, split, subset}.
+            or {path, media_root, weight, type, columns, name, split, subset, prompt, system, answer, score_by}.
         val: Likewise. Several sources are also scored one by one, under their names.
         test: Likewise.
         predict: Likewise. Its rows need no answers.
@@ -127,33 +143,27 @@ class VLDataModule(LightningDataModule):
             video_max_pixels,
             processor_path and str(processor_path),
         )
-        self._model: VLModule | None = None
+        self.feature_caches: dict[str, FeatureCache | None] = {}
+        """By split, from when its loader is made."""
         self._datasets: dict[str, Dataset] = {}
         self._loaders: dict[str, PackLoader] = {}
 
-    def attach(self, model: "VLModule") -> None:
-        if model is not self._model:
-            self._model, self._datasets = model, {}
-            self.__dict__.pop("encoder", None)
-            trained_with = model.trained_with or model.spec.inherited.preprocessing
-            self.preprocessing = self._given_preprocessing.over(trained_with)
-            self.geometry = Geometry.of(model.spec.config, model.spec.family)
-        model.recipe.use(self.preprocessing)
-
-    @property
-    def model(self) -> "VLModule":
-        assert self._model is not None, "call attach(model), or pass both to a Trainer"
-        return self._model
+    def attach(self, model: Model) -> None:
+        """Takes what it needs to know of the model, and keeps no reference to it."""
+        needs = model.data_needs(self._given_preprocessing)
+        if needs != getattr(self, "needs", None):
+            self.needs, self._datasets = needs, {}
+            self.family, self.frontend = needs.tuning.spec.family, needs.tuning.spec.frontend
+            vars(self).pop("encoder", None)
 
     @cached_property
     def encoder(self) -> Encoder:
-        model = self.model
-        token_loss = model.token_loss_weight > 0
-        return Encoder(model.recipe.processor, self.geometry, model.recipe.heads, token_loss, model.generation.thinking)
+        tuning = self.needs.tuning
+        return Encoder(tuning.processor(), self.frontend, tuning.heads, self.needs.token_loss)
 
     @property
     def shares_prefixes(self) -> bool:
-        return self.share_prefixes and self.geometry.family.shares_prefixes
+        return self.share_prefixes and self.family.shares_prefixes
 
     def has(self, split: str) -> bool:
         return bool(self.sources[split] or split == "val" and self.val_fraction and self.sources["train"])
@@ -163,11 +173,11 @@ class VLDataModule(LightningDataModule):
         require(self.has(split), f"There is no {split} data. Give a file or another source as data.{split}.")
         if split not in self._datasets:
             origin = "train" if split == "val" and self.val_fraction else split
-            heads = list(self.model.recipe.heads)
+            heads = list(self.needs.tuning.heads)
             opener = SourceOpener(
-                self.geometry, lambda: self.encoder, heads, self.synthetic, self.cache, self.allow_urls
+                self.frontend, lambda: self.encoder, heads, self.synthetic, self.cache, self.allow_urls
             )
-            self._datasets[origin] = whole = Dataset(opener.shards(self.sources[origin], origin, deep), self.max_length)
+            self._datasets[origin] = whole = Dataset(opener.files(self.sources[origin], origin, deep), self.max_length)
             if origin == "train" and self.val_fraction:
                 self._datasets["train"], self._datasets["val"] = whole.split(self.val_fraction)
         return self._datasets[split]
@@ -188,10 +198,10 @@ class VLDataModule(LightningDataModule):
             listed = problem_list(dataset.problems.values(), most=5)
             raise UserError(f"data.{split} has {len(dataset.problems):,} bad row(s).\n{listed}\n{remedy}")
         require(len(dataset), f"data.{split} has no rows. Check its path and split.")
-        if not all(isinstance(shard.source, ChatSource) for shard in dataset.shards):
+        if not all(isinstance(file.source, ChatSource) for file in dataset.files):
             other = f"data.{split} has synthetic or preset rows"
-            require(not self.model.generates(split), f"Answers can be generated only for chats, and {other}.")
-            require(self.model.token_loss_weight, f"model.token_loss_weight is 0, and {other}, with no head targets.")
+            require(split not in self.needs.generation, f"Answers can be generated only for chats, and {other}.")
+            require(self.needs.token_loss, f"model.token_loss_weight is 0, and {other}, with no head targets.")
 
     def sampler(self, rank: int = 0, world_size: int = 1) -> GroupBatchSampler:
         dataset = self.dataset("train")
@@ -203,16 +213,17 @@ class VLDataModule(LightningDataModule):
             seed=run_seed(),
             max_pack_tokens=self.max_pack_tokens,
             share_prefixes=self.shares_prefixes,
-            prefix_cost=self.geometry.family.prefix_cost,
+            prefix_cost=self.family.prefix_cost,
             rank=rank,
             world_size=world_size,
-            heads=len(self.model.recipe.heads),
+            heads=len(self.needs.tuning.heads),
             **self.order,  # type: ignore[arg-type]
         )
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a run to resume."""
-        pixels = {key: value for key, value in asdict(self.preprocessing).items() if key != "processor_path"}
+        pixels = asdict(self.needs.tuning.preprocessing)
+        del pixels["processor_path"]
         settings = (
             {"global_batch_size": self.global_batch_size, "val_fraction": self.val_fraction} | self.order | pixels
         )
@@ -225,34 +236,31 @@ class VLDataModule(LightningDataModule):
     def prepare_data(self) -> None:
         """One process on each node downloads and indexes, while the others wait with no time limit."""
         try:
-            self.attach(self.trainer.lightning_module)  # type: ignore[arg-type]
+            self.attach(cast(Model, self.trainer.lightning_module))
             self.verify(self.trainer.state.fn.value)  # type: ignore[union-attr]
         except UserError:
             pass  # `setup` raises it on every rank
 
     def setup(self, stage: str) -> None:
-        self.attach(self.trainer.lightning_module)  # type: ignore[arg-type]
+        self.attach(cast(Model, self.trainer.lightning_module))
         self.verify(stage)
+        self.feature_caches = {}
         if stage == "fit":
             self.train_sampler = self.sampler(self.trainer.global_rank, self.trainer.world_size)
             self.pace = Pace(self.trainer, self.train_sampler.plan.steps_per_epoch)
-            self.pace.set_accumulation(self.train_sampler)
-            self.model.trained_with = asdict(self.preprocessing)
-            self._val_limit = self.trainer.limit_val_batches
-            if not self.has("val"):
-                self.trainer.limit_val_batches = 0
+            self.train_sampler.accumulation = self.pace.given_accumulation
+            self.train_sampler.fit_accumulation(self.pace.epochs)
 
     def teardown(self, stage: str) -> None:
         for loader in self._loaders.values():
             loader.close()
-        if stage == "fit":
-            self.trainer.limit_val_batches = self._val_limit
+        for cache in filter(None, self.feature_caches.values()):
+            cache.flush()
 
     def train_dataloader(self) -> TrainLoader:
-        self.train_loader = TrainLoader(self._maker("train"), self.train_sampler, *self._loader_settings())
-        self.train_loader.position = self.pace.position
-        self._loaders["train"] = self.train_loader
-        return self.train_loader
+        loader = TrainLoader(self._maker("train"), self.train_sampler, *self._loader_settings(), self.pace.position)
+        self._loaders["train"] = self.train_loader = loader
+        return loader
 
     def val_dataloader(self) -> PackLoader:
         return self._evaluation_loader("val")
@@ -277,24 +285,33 @@ class VLDataModule(LightningDataModule):
 
     def _evaluation_loader(self, split: str) -> PackLoader:
         columns, trainer = self.dataset(split).columns, self.trainer
-        sharing = (self.shares_prefixes, self.geometry.family.prefix_cost)
+        sharing = (self.shares_prefixes, self.family.prefix_cost)
         splitter = Splitter(columns, self.max_pack_tokens, trainer.world_size, *sharing)
         window = math.ceil(self.global_batch_size / trainer.world_size) * trainer.world_size
-        packs = evaluation_packs(splitter, window, trainer.global_rank, padded=self.model.generates(split))
+        packs = evaluation_packs(
+            splitter, window, trainer.global_rank, split in self.needs.generation, len(self.needs.tuning.heads)
+        )
         self._loaders[split] = PackLoader(self._maker(split), packs, *self._loader_settings())
         return self._loaders[split]
 
     def _maker(self, split: str) -> BatchMaker:
-        dataset, model = self.dataset(split), self.model
-        encoder = self.encoder if any(isinstance(shard.source, ChatSource) for shard in dataset.shards) else None
-        with_frames = any(head.uses_frames for head in model.recipe.heads.values())
-        packer = Packer(self.geometry, self.shares_prefixes, encoder.head_tokens if encoder else {}, with_frames)
-        cache = (
-            model.feature_cache(self.cache, int(self.feature_cache_gb * 1e9)) if self.caches_features(split) else None
-        )
-        return BatchMaker(
-            dataset, packer, cache, None if split == "train" else encoder, model.generates(split), split == "predict"
-        )
+        dataset, generation = self.dataset(split), self.needs.generation.get(split)
+        encoder = self.encoder if any(isinstance(file.source, ChatSource) for file in dataset.files) else None
+        head_tokens = encoder.head_tokens if encoder else {}
+        with_frames = any(head.uses_frames for head in self.needs.tuning.heads.values())
+        packer = Packer(self.frontend, self.shares_prefixes, head_tokens, with_frames, generation is not None)
+        to_answer = None
+        if encoder and split != "train":
+            to_answer = partial(encoder.to_answer, predicting=split == "predict", generation=generation)
+        self.feature_caches[split] = cache = self._feature_cache() if self.caches_features(split) else None
+        return BatchMaker(dataset, packer, cache, to_answer)
+
+    def _feature_cache(self) -> FeatureCache | None:
+        """One for all splits, and none if the tower trains."""
+        if existing := next(filter(None, self.feature_caches.values()), None):
+            return existing
+        key = cast(Model, self.trainer.lightning_module).features_key()
+        return FeatureCache(self.cache, key, int(self.feature_cache_gb * 1e9)) if key else None
 
     def _loader_settings(self) -> tuple[int, bool]:
         on_gpu = self.trainer.strategy.root_device.type == "cuda"

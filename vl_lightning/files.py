@@ -1,11 +1,13 @@
 """Writing files and folders so that a kill or a full disk never leaves half of one."""
 
+import hashlib
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +27,25 @@ def digest(*values: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True, default=str).encode())
 
 
+def file_stamp(path: str | Path) -> str:
+    """Changes when the file does. Empty if there is none."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size}-{status.st_mtime_ns}"
+
+
 def file_digest(path: Path) -> str:
-    state = xxhash.xxh3_128()
+    """A file is read once, however often a resume asks."""
+    status = path.stat()
+    return _read_digest(path.resolve(), (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=64)
+def _read_digest(path: Path, version: tuple[int, ...]) -> str:
     with path.open("rb") as file:
-        while block := file.read(1 << 24):
-            state.update(block)
-    return state.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def read_json(path: Path) -> dict[str, Any]:

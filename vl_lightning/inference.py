@@ -9,22 +9,21 @@ from typing import Any
 import PIL.Image
 import PIL.ImageOps
 import torch
+from transformers import PreTrainedModel
 
+from vl_lightning.batching.packing import Packer
 from vl_lightning.data.encoding import Encoder
 from vl_lightning.data.layouts import RowReader
-from vl_lightning.data.packing import Packer, pad_prompts
-from vl_lightning.data.preprocessing import Preprocessing
-from vl_lightning.data.sample import Geometry
 from vl_lightning.errors import did_you_mean, require
+from vl_lightning.metrics.predictions import prediction_record
 from vl_lightning.model.generation import Answerer
-from vl_lightning.model.loading import load_base
 from vl_lightning.model.network import Network
-from vl_lightning.model.recipe import Recipe
-from vl_lightning.model.roles import Role, Undo, select_lora
-from vl_lightning.model.spec import ModelSpec
 from vl_lightning.options import Generation, LoRA, Source, as_options
 from vl_lightning.pack import Batch, StepTotals
-from vl_lightning.training.predictions import prediction_record
+from vl_lightning.tuning.loading import load_base
+from vl_lightning.tuning.plan import Tuning
+from vl_lightning.tuning.spec import ModelSpec
+from vl_lightning.tuning.switching import SwitchedAdapter, Undo, select_lora
 
 Location = str | os.PathLike[str]
 Picture = Location | bytes | PIL.Image.Image
@@ -32,9 +31,9 @@ Picture = Location | bytes | PIL.Image.Image
 
 @dataclass
 class _Voice:
-    """A role, with its own tokenizer, media sizes and generation settings."""
+    """An adapter, with its own tokenizer, media sizes and generation settings."""
 
-    role: Role
+    adapter: SwitchedAdapter
     encoder: Encoder
     generation: dict[str, Any]
     writes_text: bool
@@ -61,31 +60,30 @@ def load(
     require(paths, "load() needs at least one adapter.")
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    recipes = {name: _recipe(item, base, trust_heads) for name, item in paths.items()}  # mistakes show before loading
+    tunings = {name: _tuning(item, base, trust_heads) for name, item in paths.items()}  # mistakes show before loading
     assistant = Assistant(
-        next(iter(recipes.values())), device, dtype or (torch.bfloat16 if has_bf16 else torch.float32)
+        next(iter(tunings.values())), device, dtype or (torch.bfloat16 if has_bf16 else torch.float32)
     )
-    for name, recipe in recipes.items():
-        assistant._add(name, recipe)
-    return assistant.use(next(iter(recipes)))
+    for name, tuning in tunings.items():
+        assistant._add(name, tuning)
+    return assistant.use(next(iter(tunings)))
 
 
 class Assistant:
     """One base model and the adapters on it. `load` makes it."""
 
-    def __init__(self, first: Recipe, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, first: Tuning, device: torch.device, dtype: torch.dtype) -> None:
         spec = first.spec
         self._spec, self._quantization, self._device, self._dtype = spec, first.quantization, device, dtype
         model = load_base(spec, dtype, device, first.quantization)
         self._network = Network(model if first.quantization else model.to(device), spec.family, {}).eval()
-        self._geometry = Geometry.of(spec.config, spec.family)
         self._voices: dict[str | None, _Voice] = {}
         self._undo: list[Undo] = []
         self.active: str | None = None
         """The name of the adapter that is on."""
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         """The transformers model, as the active adapter makes it."""
         return self._network.model
 
@@ -96,17 +94,17 @@ class Assistant:
     def add(self, name: str, path: Location, *, trust_heads: bool = False) -> "Assistant":
         """Puts another adapter on the same base."""
         active = self.active
-        self._add(name, _recipe(path, self._spec.name, trust_heads))
+        self._add(name, _tuning(path, self._spec.name, trust_heads))
         return self.use(active)
 
     def use(self, name: str | None) -> "Assistant":
         """Switches to the adapter of that name, or with None to the bare base."""
         if name is None and None not in self._voices:
             bare = ModelSpec(self._spec.name, None, self._spec.config_overrides, self._spec.random_weights)
-            self._add(None, _recipe_of(bare, trust_heads=False))
+            self._add(None, _tuning_of(bare, trust_heads=False))
         require(name in self._voices, f"No adapter is named {name!r}.{did_you_mean(str(name), self.names)}")
         self._switch_off()
-        self._undo, self.active = self._voices[name].role.switch_on(), name
+        self._undo, self.active = self._voices[name].adapter.switch_on(), name
         return self
 
     def ask(
@@ -135,29 +133,24 @@ class Assistant:
         """Takes a row in any layout, and gives what predictions.jsonl would: prediction, and any boxes and heads."""
         voice = self._voices[self.active]
         options, encoder = as_options(Generation, voice.generation | generation, "generation"), voice.encoder
-        encoder.thinking = options.thinking
         parsed = RowReader(Source("row"), None)(dict(row))
-        sample = encoder.encode(parsed, predicting=True)
-        packer = Packer(self._geometry, False, encoder.head_tokens, with_frames=True)
+        sample = encoder.to_answer(encoder.encode(parsed, predicting=True), predicting=True, generation=options)
+        packer = Packer(encoder.frontend, False, encoder.head_tokens, with_frames=True, with_prompts=voice.writes_text)
         pack = packer.pack([(0, sample)], {item.key: (item.load(), False) for item in sample.media})
-        if voice.writes_text:
-            pack.prompts = pad_prompts(pack, [encoder.prompt(parsed, sample.media, predicting=True)])
         pack = Batch(pack, StepTotals(), {}).to(self._device).pack
         with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
-            answerer = Answerer(encoder.chat.tokenizer, options)
+            answerer = Answerer(encoder.chat.tokenizer, encoder.frontend.markers, options)
             outputs = self._network(pack=pack, losses=False, predict=True, answerer=answerer)
-        of_heads = {
-            name: own[0] for name, own in zip(voice.role.heads, outputs.get("head_predictions", ()), strict=True)
-        }
-        exchange = encoder.exchange(parsed, sample.media, predicting=True)
-        return prediction_record(exchange, outputs["answers"][0] if voice.writes_text else None, of_heads)
+        of_heads = {name: own[0] for name, own in outputs.head_predictions.items()}
+        assert sample.exchange is not None
+        return prediction_record(sample.exchange, outputs.answers[0] if outputs.answers else None, of_heads)
 
     def _switch_off(self) -> None:
         while self._undo:
             self._undo.pop()()
 
-    def _add(self, name: str | None, recipe: Recipe) -> None:
-        spec = recipe.spec
+    def _add(self, name: str | None, tuning: Tuning) -> None:
+        spec = tuning.spec
         require(name not in self._voices, f"There is an adapter named {name!r} already.")
         if name is not None:
             trained_on = spec.inherited.base_fingerprint if self.names else ""
@@ -166,26 +159,24 @@ class Assistant:
                 f"The adapter {name!r} belongs to another base than {self._spec.name}. Load it by itself.",
             )
             require(
-                recipe.quantization == self._quantization,
+                tuning.quantization == self._quantization,
                 f"The adapter {name!r} was trained with another quantization than the first. Load it by itself.",
             )
         self._switch_off()
-        role = Role(self._network, recipe, f"role{len(self._voices)}")
+        adapter = SwitchedAdapter(self._network, tuning, f"adapter{len(self._voices)}")
         select_lora(self.model, [])
         settings = spec.inherited.settings
         writes_text = settings.get("token_loss_weight", 1) > 0
-        encoder = Encoder(recipe.processor, self._geometry, recipe.heads, writes_text, thinking=False)
-        self._voices[name] = _Voice(role, encoder, settings.get("generation", {}), writes_text)
+        encoder = Encoder(tuning.processor(), self._spec.frontend, tuning.heads, writes_text)
+        self._voices[name] = _Voice(adapter, encoder, settings.get("generation", {}), writes_text)
 
 
-def _recipe(path: Location, base: Location | None, trust_heads: bool) -> Recipe:
-    return _recipe_of(ModelSpec(os.fspath(path), os.fspath(base) if base else None), trust_heads)
+def _tuning(path: Location, base: Location | None, trust_heads: bool) -> Tuning:
+    return _tuning_of(ModelSpec(os.fspath(path), os.fspath(base) if base else None), trust_heads)
 
 
-def _recipe_of(spec: ModelSpec, trust_heads: bool) -> Recipe:
-    recipe = Recipe(spec, LoRA(), [], [], {}, None, trust_heads)
-    recipe.use(Preprocessing().over(spec.inherited.preprocessing))
-    return recipe
+def _tuning_of(spec: ModelSpec, trust_heads: bool) -> Tuning:
+    return Tuning(spec, LoRA(), [], [], {}, None, trust_heads)
 
 
 def _cell(picture: Any) -> Any:

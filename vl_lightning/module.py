@@ -1,43 +1,51 @@
 """The LightningModule."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from vl_lightning.checkpoint.export import merged_base
-from vl_lightning.checkpoint.format import Snapshot
-from vl_lightning.checkpoint.io import AdapterCheckpointIO
-from vl_lightning.checkpoint.resume import to_host
-from vl_lightning.errors import require, require_choice, require_extra
-from vl_lightning.feature_cache import FeatureCache
+from vl_lightning.batching.pace import run_seed
+from vl_lightning.configured import configured
+from vl_lightning.data.preprocessing import Preprocessing
+from vl_lightning.datamodule import DataNeeds, VLDataModule
+from vl_lightning.errors import UserError, require, require_choice, require_extra
+from vl_lightning.export.folder import merged_base
 from vl_lightning.files import digest
 from vl_lightning.heads.base import Head
 from vl_lightning.heads.runner import describe_heads, make_heads
 from vl_lightning.metrics import Scorer
-from vl_lightning.model.assembly import assemble, load_start, load_tensors, stored_tensors
 from vl_lightning.model.generation import Answerer
-from vl_lightning.model.network import Network
-from vl_lightning.model.recipe import Recipe
-from vl_lightning.model.spec import ModelSpec
-from vl_lightning.optim import Schedule, make_optimizer, optimizer_class
+from vl_lightning.model.network import Network, Outputs
+from vl_lightning.objectives import SFT, Objective, Scored, Term, Terms
 from vl_lightning.options import PARTS, Generation, LoRA, Optimizer, Scheduler, as_options
 from vl_lightning.pack import Batch
+from vl_lightning.run_folder import RunFolder
 from vl_lightning.strategies.placement import Placement, placement_of
-from vl_lightning.training import continuity
-from vl_lightning.training.callbacks import standard_callbacks
-from vl_lightning.training.pace import run_seed
-from vl_lightning.training.predictions import prediction_records
+from vl_lightning.training import resume
+from vl_lightning.training.checkpointer import Checkpointer
+from vl_lightning.training.evaluation import Evaluator
+from vl_lightning.training.predictions import PredictionWriter, prediction_records
 from vl_lightning.training.preflight import base_dtype, check_setup
+from vl_lightning.training.result import ResultWriter
+from vl_lightning.training.row_scores import PackResult, pack_loss
+from vl_lightning.training.run import Run, RunCallback, Settings
+from vl_lightning.training.startup import Startup
+from vl_lightning.training.step_log import StepLog
+from vl_lightning.training.trainer_settings import TrainerSettings
+from vl_lightning.tuning.assembly import assemble, load_start, load_tensors, stored_tensors
+from vl_lightning.tuning.optim import make_optimizer, optimizer_class
+from vl_lightning.tuning.plan import Tuning
+from vl_lightning.tuning.spec import ModelSpec
 
 
 class VLModule(LightningModule):
-    """Qwen-VL with PEFT, trained on packs.
+    """Qwen-VL or SmolVLM with PEFT, trained on packs.
 
     Args:
         name_or_path: A Hub id or folder: a base model, or an adapter or checkpoint to continue.
@@ -50,8 +58,9 @@ class VLModule(LightningModule):
         activation_checkpointing: Recompute blocks in backward. auto: as many as the device's memory needs.
         quantization: Quantize the frozen language model (QLoRA).
         generation: How answers are generated.
-        metrics: Scores of generated answers: exact_match, vqa_accuracy, anls, cer, rouge_l, valid_json,
-            box_accuracy[@IoU], r1@IoU, miou, or a torchmetrics class as a path or {class_path, init_args, name}.
+        metrics: Scores of generated answers: exact_match, caseless_match, vqa_accuracy, anls, cer, rouge_l,
+            valid_json, box_accuracy[@IoU], r1@IoU, miou, or a torchmetrics class as a path or
+            {class_path, init_args, name}.
         score_untuned: Validate once before the first step, and log that as step 0.
         token_loss_weight: Scales the token loss. 0 turns it off, for training heads alone.
         router_loss_weight: Adds this much of a mixture-of-experts router's load-balancing loss.
@@ -60,9 +69,11 @@ class VLModule(LightningModule):
         trust_heads: Import the head classes that the adapter in `name_or_path` names.
         config_overrides: Values to change in the model's config, such as {text_config: {num_hidden_layers: 4}}.
         random_weights: Build the model from its config alone, to try out a cluster.
+        objective: What to minimise, as {class_path, init_args}. Null: SFT.
     """
 
     network: Network
+    run: Run
     _precision: str
 
     def __init__(
@@ -86,6 +97,7 @@ class VLModule(LightningModule):
         trust_heads: bool = False,
         config_overrides: dict[str, Any] = {},  # noqa: B006
         random_weights: bool = False,
+        objective: Objective | None = None,
     ) -> None:
         super().__init__()
         for part in train:
@@ -103,38 +115,42 @@ class VLModule(LightningModule):
             require_choice("model.quantization", quantization, ("nf4", "int8"))
             require_extra("bitsandbytes", "model.quantization")
         self.name_or_path, self.merge_adapter = str(name_or_path), merge_adapter
-        self.optimizer_options = as_options(Optimizer, optimizer, "model.optimizer")
-        self.scheduler_options = as_options(Scheduler, scheduler, "model.scheduler")
-        self.generation = as_options(Generation, generation, "model.generation")
-        self.activation_checkpointing, self.score_untuned = activation_checkpointing, score_untuned
-        self.token_loss_weight, self.router_loss_weight = token_loss_weight, router_loss_weight
-        self.scorer = Scorer(list(metrics))
+        self.settings = Settings(
+            configured(Objective, objective or SFT(), "model.objective"),
+            as_options(Optimizer, optimizer, "model.optimizer"),
+            as_options(Scheduler, scheduler, "model.scheduler"),
+            as_options(Generation, generation, "model.generation"),
+            Scorer(list(metrics)),
+            activation_checkpointing,
+            score_untuned,
+            token_loss_weight,
+            router_loss_weight,
+        )
         self._spec_arguments = (base and str(base), dict(config_overrides), random_weights)
         lora = None if lora is None else as_options(LoRA, lora, "model.lora")
-        self._recipe_arguments = (lora, list(train), list(new_tokens), make_heads(heads), quantization, trust_heads)
-        describe_heads(self._recipe_arguments[3])
-        optimizer_class(self.optimizer_options)
-        self.resumed: Snapshot | None = None
-        """The checkpoint that was loaded, until training has taken up its state."""
-        self.trained_with: dict[str, Any] = {}
-        """The preprocessing of the last `fit`, which later data modules inherit."""
-        self.scores: dict[str, float] = {}
-        """Of the last validation."""
+        made_heads = make_heads(heads)
+        self._tuning_arguments = (lora, list(train), list(new_tokens), made_heads, quantization, trust_heads)
+        # These three raise now what would otherwise show only after the weights have loaded.
+        describe_heads(made_heads)
+        self.settings.stored()
+        optimizer_class(self.settings.optimizer)
+        self._last_fit: Run | None = None
         self._waiting_weights: Mapping[str, Tensor] | None = None
 
     @cached_property
     def spec(self) -> ModelSpec:
         spec = ModelSpec(self.name_or_path, *self._spec_arguments)
-        return merged_base(spec, Path(self.trainer.default_root_dir) / "base") if self.merge_adapter else spec
+        return merged_base(spec, RunFolder(self.trainer.default_root_dir).merged_base) if self.merge_adapter else spec
 
     @cached_property
-    def recipe(self) -> Recipe:
-        recipe = Recipe(self.spec, *self._recipe_arguments)
-        require(self.token_loss_weight or recipe.heads, "model.token_loss_weight is 0, and there is no head to train.")
-        return recipe
+    def tuning(self) -> Tuning:
+        tuning = Tuning(self.spec, *self._tuning_arguments)
+        learns = self.settings.token_loss_weight or tuning.heads
+        require(learns, "model.token_loss_weight is 0, and there is no head to train.")
+        return tuning
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         """The transformers model, with LoRA in place."""
         return self.network.model
 
@@ -142,17 +158,54 @@ class VLModule(LightningModule):
     def placement(self) -> Placement:
         return placement_of(self.trainer.strategy)
 
+    @property
+    def data(self) -> VLDataModule:
+        return self.run.data
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """Of the last validation or test."""
+        return self.run.scores if hasattr(self, "run") else {}
+
+    def data_needs(self, given: Preprocessing) -> DataNeeds:
+        """All that a data module must know. Settings that it leaves open are those that these weights trained with."""
+        inherited = self.spec.inherited
+        trained_with = vars(self._last_fit.tuning.preprocessing) if self._last_fit else inherited.preprocessing
+        if (preprocessing := given.over(trained_with)) != self.tuning.preprocessing:
+            self.tuning = self.tuning.with_preprocessing(preprocessing)
+        token_loss = self.settings.token_loss_weight > 0
+        generating = {"val", "test"} if self.settings.scorer.names else set()
+        if token_loss and inherited.settings.get("token_loss_weight", 1) > 0:
+            generating.add("predict")
+        return DataNeeds(self.tuning, token_loss, dict.fromkeys(generating, self.settings.generation))
+
+    def features_key(self) -> str | None:
+        """Stands for the weights and arithmetic that make the vision features. None if the tower trains."""
+        if not self.network.tower.is_frozen:
+            return None
+        arithmetic = (self.trainer.precision, self.trainer.strategy.root_device.type, torch.__version__)
+        return digest(self.network.tower.fingerprint(self.placement.gather), arithmetic, self.placement.autocasts)
+
     def configure_callbacks(self) -> list[Callback]:
         placement_of(self.trainer.strategy)  # refuses a strategy that cannot work, before it starts
-        return standard_callbacks()
+        kinds = (TrainerSettings, Startup, resume.Continuation, StepLog, Evaluator, PredictionWriter, ResultWriter)
+        return [kind() for kind in kinds]
+
+    def new_run(self, stage: str, data: object) -> Run:
+        if not isinstance(data, VLDataModule):
+            raise UserError("A VLModule takes its data from a VLDataModule: trainer.fit(module, datamodule).")
+        options = [item.options for item in self.trainer.checkpoint_callbacks if isinstance(item, Checkpointer)]
+        return Run(self.trainer, stage, self.settings, self.tuning, data, options[0] if options else None)
 
     def setup(self, stage: str) -> None:
-        check_setup(self, self.trainer, stage)
-        self.resumed = None
-        if not isinstance(self.trainer.strategy.checkpoint_io, AdapterCheckpointIO):
-            self.trainer.strategy.checkpoint_io = AdapterCheckpointIO()
-        if stage == "fit" and self.score_untuned:
-            self.trainer.num_sanity_val_steps = float("inf")
+        self.run = run = self.new_run(stage, getattr(self.trainer, "datamodule", None))
+        check_setup(run)
+        run.skips.announce()
+        if stage == "fit":
+            self._last_fit = run
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, RunCallback):
+                callback.begin(run)
 
     def configure_model(self) -> None:
         if hasattr(self, "network"):
@@ -163,14 +216,14 @@ class VLModule(LightningModule):
             )
             return
         self._precision = self.trainer.precision
-        recipe, placement, dtype = self.recipe, self.placement, base_dtype(self.trainer)
-        model = placement.load(self.spec, dtype, recipe.quantization)
+        tuning, placement, dtype = self.tuning, self.placement, base_dtype(self.trainer)
+        model = placement.load(self.spec, dtype, tuning.quantization)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(run_seed())  # the same start on every rank and under every strategy
-            options = {"router_loss": self.router_loss_weight > 0, "sharded": placement.shards_weights}
-            self.network = assemble(model, recipe, placement.gather, **options)
+            options = {"router_loss": self.settings.router_loss_weight > 0, "sharded": placement.shards_weights}
+            self.network = assemble(model, tuning, placement.gather, **options)
         placement.place(self.network, dtype)
-        load_start(self.network, recipe, placement.gather, placement.scatter)
+        load_start(self.network, tuning, placement.gather, placement.scatter)
         if self._waiting_weights:
             self.load_state_dict(self._waiting_weights)
 
@@ -184,9 +237,8 @@ class VLModule(LightningModule):
             and trainer.precision != "16-mixed"
             and trainer.strategy.root_device.type in ("cpu", "cuda")
         )
-        optimizer = make_optimizer(self.network, self.optimizer_options, may_fuse)
-        self.schedule = Schedule(self.scheduler_options, self.data.pace.total_steps)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.schedule.factor(step))
+        optimizer = make_optimizer(self.network, self.settings.optimizer, may_fuse)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.run.schedule.factor(step))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def forward(self, **inputs: Any) -> Any:
@@ -194,72 +246,49 @@ class VLModule(LightningModule):
         return self.model(**inputs)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
-        trainer, step = self.trainer, batch.step
+        trainer = self.trainer
         packs = trainer.accumulate_grad_batches
         # Dropout is a function of the position in the run, so a resumed run needs no stored generator.
         torch.manual_seed(int(digest(run_seed(), trainer.global_step, batch_idx % packs, self.global_rank)[:15], 16))
-        outputs = self.network(pack=batch.pack)
-        loss = outputs.pop("token_loss") * (self.token_loss_weight / max(step.labels, 1))
-        if "router_loss" in outputs:
-            loss = loss + outputs["router_loss"] * (self.router_loss_weight / step.rows)
-        for head, head_loss, rows in zip(
-            self.recipe.heads.values(), outputs.pop("head_losses", ()), step.targets, strict=True
-        ):
-            loss = loss + head_loss * (head.weight / max(rows, 1))
-        # These are shares of the whole step's loss. Lightning will average them over packs and ranks, not add them.
-        return outputs | {"loss": loss * (packs * trainer.world_size)}
+        terms = self._terms(batch, self._outputs(batch, "train"))
+        # This is a share of the whole step's loss. Lightning will average it over packs and ranks, not add it.
+        return {"loss": pack_loss(terms) * (packs * trainer.world_size)}
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
-        return self.network(pack=batch.pack, predict=True, answerer=self._answerer(batch))
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._terms(batch, self._outputs(batch, "val"))
 
-    test_step = validation_step
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._terms(batch, self._outputs(batch, "test"))
 
     def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
-        outputs = self.network(pack=batch.pack, losses=False, predict=True, answerer=self._answerer(batch))
-        return prediction_records(batch.pack, outputs, list(self.recipe.heads), self.data.dataset("predict"))
+        return prediction_records(batch.pack, self._outputs(batch, "predict"), self.data.dataset("predict"))
 
-    @property
-    def data(self) -> Any:
-        """The `VLDataModule` in use."""
-        return self.trainer.datamodule  # type: ignore[attr-defined]
+    def _outputs(self, batch: Batch, split: str) -> Outputs:
+        answerer = None
+        if batch.pack.prompts:
+            tokenizer, markers = self.tuning.processor().tokenizer, self.spec.frontend.markers
+            answerer = Answerer(tokenizer, markers, self.settings.generation, synced=self.placement.shards_weights)
+        cache = self.data.feature_caches[split]
+        return self.network(
+            pack=batch.pack, cache=cache, losses=split != "predict", predict=split != "train", answerer=answerer
+        )
 
-    def generates(self, split: str) -> bool:
-        if split == "predict":
-            return self.token_loss_weight > 0 and self.spec.inherited.settings.get("token_loss_weight", 1) > 0
-        return split != "train" and bool(self.scorer.names)
-
-    def _answerer(self, batch: Batch) -> Answerer | None:
-        if batch.pack.prompts is None:
-            return None
-        return Answerer(self.recipe.processor.tokenizer, self.generation, synced=self.placement.shards_weights)
-
-    def feature_cache(self, root: Path, budget_bytes: int) -> FeatureCache | None:
-        """None if the tower trains."""
-        tower = self.network.tower
-        if tower.is_frozen and tower.cache is None:
-            arithmetic = (self.trainer.precision, self.trainer.strategy.root_device.type, torch.__version__)
-            key = digest(tower.fingerprint(self.placement.gather), arithmetic, self.placement.autocasts)
-            tower.cache = FeatureCache(root, key, budget_bytes)
-        return tower.cache
-
-    def settings(self) -> dict[str, Any]:
-        """For the adapter's description and model card."""
-        groups: dict[str, Any] = {
-            "optimizer": self.optimizer_options,
-            "scheduler": self.scheduler_options,
-            "generation": self.generation,
-        }
-        weights = {"token_loss_weight": self.token_loss_weight, "router_loss_weight": self.router_loss_weight}
-        return {name: asdict(options) for name, options in groups.items()} | weights
+    def _terms(self, batch: Batch, outputs: Outputs) -> Terms:
+        """The objective's, the heads' and the router's. The run is given them for its log."""
+        settings, step, rows = self.settings, batch.step, batch.pack.rows
+        own = settings.objective.loss(Scored(batch.pack, outputs.log_probs, outputs.correct), step)
+        terms = {name: replace(term, weight=term.weight * settings.token_loss_weight) for name, term in own.items()}
+        for place, (name, head) in enumerate(self.tuning.heads.items()):
+            counts = [name in row.targets for row in rows]
+            terms[f"{name}/loss"] = Term(outputs.head_losses[name], counts, step.targets[place], head.weight)
+        if outputs.router_losses is not None:
+            terms["router_loss"] = Term(outputs.router_losses, [1] * len(rows), step.rows, settings.router_loss_weight)
+        self.run.packs.append(PackResult(batch, terms, outputs))
+        return terms
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
         """Only what trains, whole, under the adapter's names. With several ranks all call this, and rank 0 gets it."""
-        weights = {}
-        for name, tensor in stored_tensors(self.network).items():
-            whole = self.placement.gather(tensor)
-            if self.trainer.is_global_zero:
-                weights[name] = to_host(whole)
-        return weights
+        return self.run.weights()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
         self._waiting_weights = None if hasattr(self, "network") else state_dict
@@ -269,10 +298,12 @@ class VLModule(LightningModule):
             )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        continuity.add_snapshot(self, checkpoint)
+        if self._last_fit is None:
+            raise UserError("Checkpoints come from training. Call trainer.fit before saving one.")
+        resume.add_snapshot(self._last_fit, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        continuity.accept_snapshot(self, checkpoint)
+        resume.accept_snapshot(self.run, checkpoint)
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, **kwargs: Any) -> "VLModule":  # type: ignore[override]

@@ -183,6 +183,14 @@ class Source:
     """The split of a Hub dataset or `datasets` folder. Null: train, validation or test, by where it is used."""
     subset: str | None = None
     """The configuration of a Hub dataset."""
+    prompt: str | None = None
+    """The question, with each {key} filled from the record. {key:lower} gives it in lower case."""
+    system: str | None = None
+    """Likewise the system turn."""
+    answer: str | None = None
+    """Likewise the answer."""
+    score_by: str | None = None
+    """Also score the rows apart for each value of this key, as val/<value>/<metric>."""
 
     def __post_init__(self) -> None:
         require(self.weight > 0, f"The weight of {self.path} is {self.weight}; it must be above 0.")

@@ -10,6 +10,8 @@ from torch import Tensor
 
 IGNORE = -100
 
+Grid = tuple[int, int, int]
+"""Patches in time (or tiles), height and width."""
 PixelStats = tuple[tuple[float, ...], tuple[float, ...]]
 """The mean and deviation of each channel, on a scale of 0 to 1."""
 
@@ -26,8 +28,7 @@ def normalize(patches: Tensor, stats: PixelStats | None) -> Tensor:
 class PackedMedia:
     key: str
     is_video: bool
-    grid: tuple[int, int, int]
-    """Patches in time, height and width."""
+    grid: Grid
     tokens: int
     seconds_per_step: float
     features: Tensor | None = None
@@ -43,7 +44,7 @@ class Segment:
 
 
 @dataclass
-class Layout:
+class Visibility:
     """Which tokens see which."""
 
     segments: list[Segment]
@@ -53,6 +54,10 @@ class Layout:
     """(rows + 1,) int32: where each segment starts in the pack."""
     row_bounds: Tensor
     """(rows + 1,) int32: where each row starts in `visible`."""
+
+    @property
+    def row_lengths(self) -> list[int]:
+        return [segment.shared + segment.length for segment in self.segments]
 
     @property
     def has_shared(self) -> bool:
@@ -69,6 +74,8 @@ class Exchange:
     spans: tuple[tuple[float, float], ...]
     pixels_per_unit: tuple[float, float] | None
     """Turns the x and y of a box that the model writes into pixels of the row's first image."""
+    group: str | None = None
+    """The value of its source's `score_by`."""
 
 
 @dataclass
@@ -104,8 +111,8 @@ class Pack:
     """Rows laid end to end, for one forward pass."""
 
     input_ids: Tensor  # (L,)
-    positions: Tensor  # (3, L), M-RoPE
-    layout: Layout
+    positions: Tensor  # (axes, L)
+    visibility: Visibility
     rows: list[PackedRow]
     """Empty for a filler, which has one segment and no labels."""
     media: list[PackedMedia]
@@ -120,9 +127,7 @@ class Pack:
     label_rows: Tensor  # (labels,) into `rows`
     read_positions: Tensor
     """Every position whose final state a loss or a head reads."""
-    prompts: Prompts | None = None
-    uses_cache: bool = False
-    """Whether its vision features come from, and go to, the feature cache."""
+    prompts: Prompts | None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vl_lightning.errors import UserError, require
 from vl_lightning.files import atomic_folder, digest, file_digest, write_json
-from vl_lightning.model.adapter import (
+from vl_lightning.tuning.adapter import (
     HEAD_PREFIX,
     Adapter,
     Description,
@@ -25,6 +25,7 @@ from vl_lightning.model.adapter import (
 FORMAT_VERSION = 1
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
+_BEFORE_THEY_WERE_STORED = {"model.objective": {"class_path": "vl_lightning.objectives.SFT", "init_args": {}}}
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 
 
@@ -81,6 +82,28 @@ def read_checkpoint(folder: Path) -> Snapshot:
             name, _, key = entry.rpartition(":")
             optimizer.setdefault(name, {})[key] = value
     return Snapshot(adapter.tensors(), adapter.peft_config, adapter.description, optimizer, state)
+
+
+def require_same_run(state: dict[str, Any], identity: dict[str, Any], where: object) -> None:
+    now, then = json.loads(json.dumps(identity)), _BEFORE_THEY_WERE_STORED | state["identity"]
+    changes = [
+        f"  {key} changed" + ("" if key.startswith("the ") else f": it was {then[key]}, and is {value}")
+        for key, value in now.items()
+        if key in then and then[key] != value
+    ]
+    require(
+        not changes,
+        f"Cannot resume from {where}:\n" + "\n".join(changes) + "\nUndo that, or start a new run in another "
+        "trainer.default_root_dir. To start it from these weights, give the checkpoint as model.name_or_path.",
+    )
+
+
+def require_optimizer_state(state: dict[str, Any], where: object) -> None:
+    require(
+        state["optimizer_numbers"] is not None,
+        f"{where} holds weights only, so the run cannot resume from it. To train on from its weights, give it as "
+        "model.name_or_path, with another trainer.default_root_dir.",
+    )
 
 
 def step_folder(checkpoints: Path, step: int) -> Path:

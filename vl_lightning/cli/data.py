@@ -6,9 +6,9 @@ from typing import Any
 
 from lightning.pytorch.cli import LightningArgumentParser
 
+from vl_lightning.batching import summary
 from vl_lightning.cli.parsing import KitCLI
 from vl_lightning.console import printable, say
-from vl_lightning.data import summary
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.presets import write_preset
 from vl_lightning.errors import RowError, UserError, require
@@ -24,9 +24,6 @@ def run(command: str, arguments: list[str]) -> None:
 
 
 class _DataCLI(KitCLI):
-    model: Any
-    datamodule: Any
-
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
         for key in ("--ckpt_path", "--weights_only"):
@@ -81,7 +78,7 @@ class _Check(_DataCLI):
                 say(advice)
         for number in range(min(self.config.show, len(dataset))):
             sample = dataset.sample(number)
-            text = summary.as_the_model_sees(sample, data.geometry, sample.row and data.encoder.chat.tokenizer)
+            text = summary.as_the_model_sees(sample, data.frontend, data.encoder.chat.tokenizer if sample.row else None)
             say(f"--- {printable(dataset.where(number))}: {len(sample.input_ids)} tokens, labels in [[ ]]\n{text}")
         if dataset.problems:
             say(summary.problem_list(dataset.problems.values()))
@@ -100,11 +97,11 @@ class _Preset(_DataCLI):
         data, out, split = self.datamodule, Path(self.config.out), self.config.split
         require(out.suffix == ".safetensors", f"--out is {out}; a preset's name ends in .safetensors.")
         require(not out.exists(), f"{out} exists. Remove it, or give another --out.")
-        require(not self.model.recipe.heads, "A preset holds no head targets. Remove model.heads.")
+        require(not self.model.tuning.heads, "A preset holds no head targets. Remove model.heads.")
         data.verify_split(split)
         dataset = data.dataset(split)
         try:
-            rows = write_preset(map(dataset.sample, range(len(dataset))), out, data.geometry)
+            rows = write_preset(map(dataset.sample, range(len(dataset))), out, data.frontend)
         except RowError as error:
             raise UserError(f"{error} `vl-lightning check --deep` lists all such rows.") from error
         left_out = f", leaving out {len(dataset.problems):,} bad ones" if dataset.problems else ""

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+from jsonargparse import Namespace
 from lightning.pytorch.strategies import StrategyRegistry
 
 from vl_lightning.strategies.fsdp import FSDP2Strategy
-from vl_lightning.strategies.slurm import allocation
 from vl_lightning.strategies.zero import ZeroStrategy
+from vl_lightning.training.slurm import allocation
 
 
 def visible_gpus(accelerator: object) -> int:
@@ -20,7 +21,7 @@ def sound_precision(accelerator: object) -> str:
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
 
 
-def hardware_arguments(trainer: Any) -> dict[str, Any]:
+def hardware_arguments(trainer: Namespace) -> dict[str, Any]:
     """`trainer` is the config's section of that name."""
     allocated = allocation(trainer.devices, trainer.num_nodes, visible_gpus(trainer.accelerator))
     devices, nodes = allocated or (trainer.devices, max(trainer.num_nodes, 1))

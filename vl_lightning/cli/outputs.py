@@ -20,8 +20,8 @@ def _export(parser: ArgumentParser, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     require(options.push or not options.public, "--public needs --push.")
 
-    from vl_lightning.checkpoint.export import export
-    from vl_lightning.checkpoint.hub import Uploader
+    from vl_lightning.export.folder import export
+    from vl_lightning.export.upload import Uploader
     from vl_lightning.options import Hub
 
     print("\n".join([*export(options.source, options.out, options.merge, options.base), f"Wrote {options.out}."]))

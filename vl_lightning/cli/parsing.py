@@ -14,6 +14,7 @@ from vl_lightning.datamodule import VLDataModule
 from vl_lightning.errors import UserError, did_you_mean, require
 from vl_lightning.module import VLModule
 from vl_lightning.options import Checkpointing, Hub, LoRA, Source
+from vl_lightning.run_folder import RunFolder
 
 _TRAINER_DEFAULTS = {
     "default_root_dir": "runs/default",
@@ -52,6 +53,9 @@ class _Parser(LightningArgumentParser):
 
 
 class KitCLI(LightningCLI):
+    model: VLModule
+    datamodule: VLDataModule
+
     def __init__(self, arguments: list[str], run: bool, **parser_kwargs: Any) -> None:
         silence_loading_bars()
         set_parsing_settings(docstring_parse_attribute_docstrings=True)
@@ -72,14 +76,15 @@ class KitCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(Checkpointing, "checkpoint")
         parser.add_class_arguments(Hub, "hub")
+        parser.add_argument("--test_after_fit", type=bool, default=False, help="End `fit` by scoring data.test.")
 
     @property
     def settings(self) -> Namespace:
         return self.config[self.subcommand] if self.subcommand else self.config
 
     @property
-    def run_folder(self) -> Path:
-        return Path(self.settings.trainer.default_root_dir or ".").expanduser()
+    def run_folder(self) -> RunFolder:
+        return RunFolder(self.settings.trainer.default_root_dir or ".")
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would unpickle a file here."""
@@ -91,15 +96,15 @@ class KitCLI(LightningCLI):
         ]:
             value = self.settings[section][key]
             if isinstance(value, str) and value.startswith(demo.PREFIX):
-                self.settings[section][key] = str(demo.made_path(value, self.run_folder / "demo"))
+                self.settings[section][key] = str(demo.made_path(value, self.run_folder.demo))
 
 
 def _with_configs_found(arguments: list[str]) -> list[str]:
-    """`--config demo` and `--config demo_grounding` name the configs inside the package."""
+    """`--config NAME` is a recipe inside the package, unless a file has that name."""
     split = [piece for item in arguments for piece in (item.split("=", 1) if item.startswith("--config=") else [item])]
     for place, (flag, name) in enumerate(zip(split, split[1:], strict=False), 1):
         if flag in ("--config", "-c") and not Path(name).is_file() and not name.lstrip().startswith("{"):
-            shipped = files("vl_lightning.demo") / f"{name}.yaml"
+            shipped = files("vl_lightning") / "recipes" / f"{name}.yaml"
             require(name.isidentifier() and shipped.is_file(), f"There is no config file {name}. Check the path.")
             split[place] = str(shipped)
     return split

@@ -3,18 +3,17 @@
 import sys
 import time
 from datetime import timedelta
-from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from rich import progress
 
-from vl_lightning.training.monitor import Monitor
+from vl_lightning.training.run import RunCallback
 
 _SECONDS_BETWEEN_LINES = 30
 
 
-class StepProgress(ProgressBar):
+class StepProgress(ProgressBar, RunCallback):
     def __init__(self) -> None:
         super().__init__()
         self._enabled = True
@@ -26,13 +25,13 @@ class StepProgress(ProgressBar):
     def enable(self) -> None:
         self._enabled = True
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._start("step", trainer.global_step, module.data.pace.total_steps)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start("step", trainer.global_step, self.run.data.pace.total_steps)
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         self._show_step(trainer)
 
-    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit":
             self._show_step(trainer)
         else:
@@ -40,12 +39,18 @@ class StepProgress(ProgressBar):
             self._start("pack", 0, sum(batches))
 
     def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: object,
+        batch: object,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         if trainer.state.fn != "fit":
             self._update(batch_idx + 1, "")
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
             self._stop()
 
@@ -53,16 +58,16 @@ class StepProgress(ProgressBar):
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
     on_test_end = on_predict_end = on_validation_end
 
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._show_step(trainer)
         self._stop()
 
-    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._stop()
 
-    def _show_step(self, trainer: Any) -> None:
-        """Not at the end of the step's own batch: there this callback runs before the monitor has the figures."""
-        values = next(item for item in trainer.callbacks if isinstance(item, Monitor)).latest
+    def _show_step(self, trainer: Trainer) -> None:
+        """Called by the hooks that follow a step, as within a hook the order of the callbacks is open."""
+        values = self.run.latest
         if values and trainer.global_step > self._done:
             loss, speed = values.get("train/loss", float("nan")), values["train/tokens_per_s"]
             self._update(trainer.global_step, f"loss {loss:.4f}  {speed:,.0f} tokens/s")

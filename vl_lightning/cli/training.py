@@ -7,20 +7,19 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
-from vl_lightning.checkpoint.format import read_state
-from vl_lightning.checkpoint.resume import require_optimizer_state, require_same_run
+from vl_lightning.batching.pace import Pace
+from vl_lightning.checkpoint.format import read_state, require_optimizer_state, require_same_run
 from vl_lightning.cli.hardware import hardware_arguments, sound_precision
+from vl_lightning.cli.loggers import continue_wandb, default_logger, settle_wandb
 from vl_lightning.cli.parsing import KitCLI
 from vl_lightning.cli.progress import StepProgress
-from vl_lightning.cli.run_folder import continue_wandb, default_logger, exclusive, settle_wandb
 from vl_lightning.console import say, table
 from vl_lightning.errors import UserError, require
 from vl_lightning.files import atomic_file
-from vl_lightning.model.adapter import DESCRIPTION, Adapter, read_description
 from vl_lightning.report import write_report
+from vl_lightning.run_folder import CONFIG_HEADER
 from vl_lightning.training.checkpointer import Checkpointer
-from vl_lightning.training.continuity import run_identity
-from vl_lightning.training.pace import Pace
+from vl_lightning.tuning.adapter import DESCRIPTION, Adapter, read_description
 
 
 def run(command: str, arguments: list[str]) -> None:
@@ -28,10 +27,6 @@ def run(command: str, arguments: list[str]) -> None:
 
 
 class TrainingCLI(KitCLI):
-    trainer: Any
-    model: Any
-    datamodule: Any
-
     def __init__(self, arguments: list[str], run: bool, **parser_kwargs: Any) -> None:
         self._command = arguments[0]
         super().__init__(arguments, run, **parser_kwargs)
@@ -43,7 +38,7 @@ class TrainingCLI(KitCLI):
     def before_instantiate_classes(self) -> None:
         super().before_instantiate_classes()
         settings, trainer = self.settings, self.settings.trainer
-        trainer.default_root_dir = str(self.run_folder)
+        trainer.default_root_dir = str(self.run_folder.path)
         trainer.precision = trainer.precision or sound_precision(trainer.accelerator)
         if trainer.max_epochs is None:
             trainer.max_epochs = 1 if trainer.max_steps == -1 and not trainer.max_time else -1
@@ -56,19 +51,19 @@ class TrainingCLI(KitCLI):
 
     def _find_checkpoint(self, given: str | None) -> Path | None:
         if given == "best":
-            return Checkpointer.best_in(self.run_folder)
+            return Checkpointer.best_in(self.run_folder.path)
         if given == "last" or not given and self.subcommand == "fit" and not self.settings.trainer.fast_dev_run:
-            return Checkpointer.newest(self.run_folder)
+            return Checkpointer.newest(self.run_folder.path)
         return Path(given).expanduser() if given else None
 
     def _choose_weights(self) -> None:
         """With the config of a finished run, it is that run's result that the user wants scored."""
-        model, result = self.settings.model, self.run_folder / "adapter"
+        model, result = self.settings.model, self.run_folder.result
         source = self._checkpoint
         if source:
             Adapter.open(source)
         elif model.merge_adapter or not (Path(model.name_or_path) / DESCRIPTION).is_file():
-            source = result if (result / DESCRIPTION).is_file() else Checkpointer.newest(self.run_folder)
+            source = result if (result / DESCRIPTION).is_file() else Checkpointer.newest(self.run_folder.path)
         if not source:
             return
         say(f"Using the trained weights in {source}.")
@@ -100,18 +95,24 @@ class TrainingCLI(KitCLI):
 
     def fit(self, **kwargs: Any) -> None:
         is_first = self.trainer.is_global_zero
-        with exclusive(self.run_folder) if is_first else nullcontext():
+        with self.run_folder.exclusive() if is_first else nullcontext():
             self._check("fit")
+            if self.settings.test_after_fit:
+                self._check("test")
             if self._state and self._is_finished(self._state):
-                say(f"The run in {self.run_folder} is finished, after step {self._state['step']}. Nothing was changed.")
+                step = self._state["step"]
+                say(f"The run in {self.run_folder.path} is finished, after step {step}. Nothing was changed.")
                 return
-            if is_first and not self.trainer.fast_dev_run:
+            if is_first and not self.settings.trainer.fast_dev_run:
                 continue_wandb(self.trainer.loggers, self.run_folder, resumes=bool(self._state))
                 self.settings.ckpt_path = None
                 settings = self._parser("fit").dump(self.settings, skip_none=False)
-                with atomic_file(self.run_folder / "config.yaml") as draft:
-                    draft.write_text(f"# vl_lightning config, format version 1\n{settings}", encoding="utf-8")
+                with atomic_file(self.run_folder.config) as draft:
+                    draft.write_text(CONFIG_HEADER + settings, encoding="utf-8")
             self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self._checkpoint)
+            if self.settings.test_after_fit:
+                is_earlier = 0 < self.model.run.result_step < self.trainer.global_step
+                self._score("test", self.checkpointer.best_model_path if is_earlier else None)
 
     def validate(self, **kwargs: Any) -> None:
         self._score("validate")
@@ -123,12 +124,14 @@ class TrainingCLI(KitCLI):
         self._check("predict")
         self.trainer.predict(self.model, datamodule=self.datamodule, return_predictions=False)
 
-    def _score(self, stage: str) -> None:
+    def _score(self, stage: str, weights: str | None = None) -> None:
         self._check(stage)
-        [scores] = getattr(self.trainer, stage)(self.model, datamodule=self.datamodule, verbose=False)
+        [scores] = getattr(self.trainer, stage)(
+            self.model, datamodule=self.datamodule, ckpt_path=weights, verbose=False
+        )
         say(table([[name, f"{value:.4f}"] for name, value in scores.items()]))
-        if self.trainer.is_global_zero and not self.trainer.fast_dev_run:
-            write_report(self.run_folder)
+        if self.trainer.is_global_zero and not self.settings.trainer.fast_dev_run:
+            write_report(self.run_folder.path)
 
     def _check(self, stage: str) -> None:
         """Before the rendezvous, so that a slow index times nobody out and a mistake is reported once."""
@@ -139,11 +142,12 @@ class TrainingCLI(KitCLI):
     def _is_finished(self, state: dict[str, Any]) -> bool:
         """Also refuses a checkpoint of another run."""
         pace = Pace(self.trainer, self.datamodule.sampler().plan.steps_per_epoch)
-        require_same_run(state, run_identity(self.model, self.datamodule, pace.steps_per_epoch), self._checkpoint)
+        identity = self.model.new_run("fit", self.datamodule).identity(pace.steps_per_epoch)
+        require_same_run(state, identity, self._checkpoint)
         saved = state["callbacks"].get(self.checkpointer.state_key)
         if saved:
             self.checkpointer.load_state_dict(saved)
-        result = self.run_folder / "adapter" / DESCRIPTION
+        result = self.run_folder.result / DESCRIPTION
         is_over = state["step"] >= pace.total_steps or self.checkpointer.has_stopped_early
         if not is_over:
             require_optimizer_state(state, self._checkpoint)

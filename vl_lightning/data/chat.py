@@ -7,30 +7,27 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from transformers import ProcessorMixin
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from vl_lightning.data.boxes import box_text, ref_text
+from vl_lightning.data.boxes import box_text
+from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.row import Box, Image, Ref, Turn, Video
-from vl_lightning.data.sample import Geometry, Media
+from vl_lightning.data.sample import Media
 from vl_lightning.errors import RowError, require
 from vl_lightning.files import digest
 
-# The tokens that give a chat its structure. Typed in a row's text they stay text: a mark after their "<" hides
-# them until the rendered chat has been split at its real tokens.
-_STRUCTURE = r"\|(?:im_start|im_end|endoftext|vision_start|vision_end|vision_pad|image_pad|video_pad)\|>"
+# Typed in a row's text, the tokens of a chat's structure stay text: this mark after their "<" hides them until the
+# rendered chat has been split at its real tokens.
 _MARK = "\ufdd0"
-_TO_HIDE = re.compile(f"<(?={_STRUCTURE})")
-_HIDDEN = re.compile(f"<{_MARK}(?={_STRUCTURE})")
-_VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
-_PLACEHOLDERS = ("<|image_pad|>", "<|video_pad|>")
-_HEADER = "assistant\n"
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
 _SHORT_PIECE = 16
 
 
 class Chat:
-    def __init__(self, processor: Any, geometry: Geometry) -> None:
-        self.tokenizer, self.geometry = processor.tokenizer, geometry
+    def __init__(self, processor: ProcessorMixin, frontend: Frontend) -> None:
+        self.tokenizer, self.frontend = processor.tokenizer, frontend
+        self._markers = markers = frontend.markers
         self.template = processor.chat_template or self.tokenizer.chat_template
         require(
             isinstance(self.template, str),
@@ -42,13 +39,17 @@ class Chat:
         self._backend.no_padding()
         self._splitter = re.compile(f"({'|'.join(map(re.escape, sorted(self.token_ids, key=len, reverse=True)))})")
         self._short_pieces: dict[str, list[int]] = {}
-        require("<|im_start|>" in self.token_ids, "The tokenizer has no <|im_start|>. Check data.processor_path.")
-        self._header = [self.token_ids["<|im_start|>"], *self._piece_ids(_HEADER)]
+        self._to_hide = re.compile(f"<(?={markers.structure})")
+        self._to_show = re.compile(f"<{_MARK}(?={markers.structure})")
+        self._between_turns = re.compile(markers.between_turns)
+        end = markers.ends[0]
+        require(end in self.token_ids, f"The tokenizer has no {end}. Check data.processor_path.")
+        self._header = self._ids(markers.assistant, iter(()))
         # What a thinking template writes before the model's first token is never the model's to learn.
         # A turn with reasoning follows the prompt that turns thinking on, whatever the template's default.
         question = [Turn("user", ("x",))]
         prompts = self._render(question, (), [], True), self._render(question, (), [], True, enable_thinking=True)
-        self._prefills = [prefill for prompt in prompts if (prefill := prompt.rpartition(_HEADER)[2])]
+        self._prefills = [prefill for prompt in prompts if (prefill := prompt.rpartition(markers.assistant)[2])]
 
     def fingerprint(self) -> str:
         return digest(self.template, self.token_ids, self._backend.to_str())
@@ -67,18 +68,22 @@ class Chat:
         """
         text = self._render(turns, tools, media, ask, **flags)
         turn_weights = [turn.weight for turn in turns if turn.role == "assistant"] + [0.0] * ask
-        opening, *blocks = text.split("<|im_start|>")
-        if sum(block.startswith(_HEADER) for block in blocks) != len(turn_weights):
+        blocks = [block for block in self._between_turns.split(text) if block]
+        header, system = self._markers.assistant, self._markers.system
+        if sum(block.startswith(header) for block in blocks) != len(turn_weights):
             raise RowError("template drops a turn", "the chat template lost an assistant turn", "Check the roles.")
+        if any(turn.role == "system" for turn in turns[1:]) and not any(b.startswith(system) for b in blocks[1:]):
+            raise RowError("template drops a turn", "a system turn is not the first turn", "Move it to the start.")
         sizes = iter(self._run_lengths(text, media))
-        ids, spans, answer_start = self._ids(opening, sizes), [], 0
+        ids: list[int] = []
+        spans, answer_start = [], 0
         for block in blocks:
             start = len(ids)
-            ids += [self.token_ids["<|im_start|>"], *self._ids(block, sizes)]
-            if block.startswith(_HEADER):
+            ids += self._ids(block, sizes)
+            if block.startswith(header):
                 answer_start = start + _common_length(ids[start:], self._header)
-                prefill = next((text for text in self._prefills if block.startswith(text, len(_HEADER))), "")
-                spans.append((answer_start + (len(self._ids(prefill, sizes)) if prefill else 0), len(ids)))
+                prefill = next((text for text in self._prefills if block.startswith(text, len(header))), "")
+                spans.append((answer_start + len(self._ids(prefill, sizes)), len(ids)))
         weights = np.zeros(len(ids), np.float32)
         for (first, stop), weight in zip(spans, turn_weights, strict=True):
             weights[first:stop] = weight
@@ -97,19 +102,14 @@ class Chat:
                 "the row uses tools, which this model's chat template would leave out",
                 "Write the calls as text, or set data.processor_path to a processor whose template has tools.",
             )
-        messages = _hidden([self._message(turn, media) for turn in turns])
+        messages = [self._message(turn, media) for turn in turns]
         try:
             [text], _ = render_jinja_template(
-                [messages], _hidden(list(tools)) or None, None, self.template, add_generation_prompt=ask, **flags
+                [messages], self._hidden(list(tools)) or None, None, self.template, add_generation_prompt=ask, **flags
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RowError("template refuses the row", str(error), "Check the order and roles of its turns.") from error
-        if any(turn.role == "system" for turn in turns[1:]) and "<|im_start|>system" not in text[1:]:
-            raise RowError("template drops a turn", "a system turn is not the first turn", "Move it to the start.")
-        if self.geometry.family.video_time == "stamps" and _VIDEO in text:
-            videos = (item for item in media if item.is_video)
-            text = re.sub(re.escape(_VIDEO), lambda _: _stamped(next(videos, None)), text)
-        return text
+        return self.frontend.with_media(text, media)
 
     def _message(self, turn: Turn, media: list[Media]) -> dict[str, Any]:
         message: dict[str, Any] = {"role": turn.role}
@@ -117,13 +117,14 @@ class Chat:
             message["content"] = []
             for is_media, parts in groupby(turn.parts, lambda part: isinstance(part, Image | Video)):
                 if is_media:
-                    message["content"] += [{"type": "image" if isinstance(part, Image) else "video"} for part in parts]
+                    message["content"] += [self.frontend.template_part(isinstance(part, Video)) for part in parts]
                 else:
-                    message["content"].append({"type": "text", "text": self.text_of(Turn("user", (*parts,)), media)})
+                    text = self.text_of(Turn("user", (*parts,)), media)
+                    message["content"].append({"type": "text", "text": self._hidden(text)})
         else:
-            text, reasoning = self.text_of(turn, media), turn.reasoning
+            text, reasoning = self._hidden([self.text_of(turn, media), turn.reasoning])
             if turn.role == "assistant" and "reasoning_content" in self.template:
-                if not reasoning and (thought := _THOUGHT.match(text)):  # Qwen3.8 would add a second block
+                if not reasoning and (thought := _THOUGHT.match(text)):  # some templates would add a second block
                     text, reasoning = text[thought.end() :], thought[1].strip("\n")
                 if reasoning:
                     message["reasoning_content"] = reasoning
@@ -131,21 +132,21 @@ class Chat:
                 text = f"<think>\n{reasoning}\n</think>\n\n{text}"
             message["content"] = text
         if turn.tool_calls:
-            message["tool_calls"] = [{"type": "function", "function": call} for call in turn.tool_calls]
+            message["tool_calls"] = [{"type": "function", "function": self._hidden(call)} for call in turn.tool_calls]
         return message
 
     def _part_text(self, part: str | Box | Ref, media: list[Media]) -> str:
         if isinstance(part, Box):
-            return box_text(part, media, self.geometry)
-        return ref_text(part, self.geometry) if isinstance(part, Ref) else part
+            return box_text(part, media, self.frontend)
+        return self.frontend.ref_text(part.text) if isinstance(part, Ref) else part
 
     def _run_lengths(self, text: str, media: list[Media]) -> list[int]:
         """How many tokens each media placeholder in the text stands for."""
         lengths: list[int] = []
         for item in media:
-            runs = item.grid[0] if self.geometry.family.video_time == "stamps" else 1
-            lengths += [self.geometry.tokens(item.grid) // runs] * runs
-        if text.count("<|image_pad|>") + text.count("<|video_pad|>") != len(lengths):
+            runs = self.frontend.runs(item.grid)
+            lengths += [self.frontend.tokens(item.grid) // runs] * runs
+        if sum(map(text.count, {self._markers.image, self._markers.video})) != len(lengths):
             raise RowError(
                 "template drops media",
                 "the chat template does not show every image and video of the row",
@@ -157,7 +158,8 @@ class Chat:
         ids: list[int] = []
         for place, piece in enumerate(self._splitter.split(text)):
             if place % 2:
-                ids += [self.token_ids[piece]] * (next(run_lengths) if piece in _PLACEHOLDERS else 1)
+                is_placeholder = piece in (self._markers.image, self._markers.video)
+                ids += [self.token_ids[piece]] * (next(run_lengths) if is_placeholder else 1)
             elif piece:
                 ids += self._piece_ids(piece)
         return ids
@@ -167,9 +169,8 @@ class Chat:
             return self._short_pieces[piece]
         try:
             if _MARK in piece:
-                ids = self.tokenizer.encode(
-                    _HIDDEN.sub("<", piece), add_special_tokens=False, split_special_tokens=True
-                )
+                plain = self._to_show.sub("<", piece)
+                ids = self.tokenizer.encode(plain, add_special_tokens=False, split_special_tokens=True)
             else:
                 ids = self._backend.encode(piece, add_special_tokens=False).ids
         except (TypeError, UnicodeError) as error:
@@ -178,17 +179,12 @@ class Chat:
             self._short_pieces[piece] = ids
         return ids
 
-
-def _stamped(video: Media | None) -> str:
-    return "".join(f"<{time:.1f} seconds>{_VIDEO}" for time in video.times) if video else _VIDEO
-
-
-def _hidden(value: Any) -> Any:
-    if isinstance(value, str):
-        return _TO_HIDE.sub(f"<{_MARK}", value) if "<|" in value else value
-    if isinstance(value, dict):
-        return {_hidden(key): _hidden(item) for key, item in value.items()}
-    return [_hidden(item) for item in value] if isinstance(value, list | tuple) else value
+    def _hidden(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._to_hide.sub(f"<{_MARK}", value)
+        if isinstance(value, dict):
+            return {self._hidden(key): self._hidden(item) for key, item in value.items()}
+        return [self._hidden(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

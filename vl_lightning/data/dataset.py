@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import xxhash
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from vl_lightning.data.index import MODALITIES, Index
 from vl_lightning.data.sample import Sample, SampleSource
@@ -14,7 +16,7 @@ from vl_lightning.pack import Problem
 
 
 @dataclass
-class Shard:
+class IndexedFile:
     """One file of a source."""
 
     name: str
@@ -25,14 +27,14 @@ class Shard:
 
 
 class Dataset:
-    def __init__(self, shards: list[Shard], max_length: int) -> None:
-        self.shards = shards
-        self._starts = np.cumsum([0] + [len(shard.source) for shard in shards])
-        columns = np.concatenate([shard.index.rows for shard in shards]) if len(shards) > 1 else shards[0].index.rows
+    def __init__(self, files: list[IndexedFile], max_length: int) -> None:
+        self.files = files
+        self._starts = np.cumsum([0] + [len(file.source) for file in files])
+        columns = np.concatenate([file.index.rows for file in files]) if len(files) > 1 else files[0].index.rows
         self.problems: dict[int, Problem] = {
             int(start) + number: problem
-            for start, shard in zip(self._starts, shards, strict=False)
-            for number, problem in shard.index.problems.items()
+            for start, file in zip(self._starts, files, strict=False)
+            for number, problem in file.index.problems.items()
         }
         """By input row: the place among all rows of all sources, usable or not."""
         self.input_rows = np.arange(len(columns))
@@ -47,20 +49,20 @@ class Dataset:
         self.problems = dict(sorted(self.problems.items()))
         self.input_rows = np.flatnonzero((columns["tokens"] > 0) & (columns["tokens"] <= max_length))
         self.columns = columns[self.input_rows] if self.problems else columns
-        self.notes: Counter[str] = sum((shard.index.notes for shard in shards), Counter())
-        self.source_names = list(dict.fromkeys(shard.name for shard in shards))
-        self.type_names = list(dict.fromkeys([*MODALITIES, *(shard.type for shard in shards if shard.type)]))
+        self.notes: Counter[str] = sum((file.index.notes for file in files), Counter())
+        self.source_names = list(dict.fromkeys(file.name for file in files))
+        self.type_names = list(dict.fromkeys([*MODALITIES, *(file.type for file in files if file.type)]))
 
     def __len__(self) -> int:
         return len(self.input_rows)
 
     def sample(self, number: int) -> Sample:
-        shard, place = self._locate(number)
-        return shard.source.sample(place)
+        file, place = self._locate(number)
+        return file.source.sample(place)
 
     def where(self, number: int) -> str:
-        shard, place = self._locate(number)
-        return shard.source.where(place)
+        file, place = self._locate(number)
+        return file.source.where(place)
 
     def source_name(self, number: int) -> str:
         return self._locate(number)[0].name
@@ -68,17 +70,17 @@ class Dataset:
     @property
     def sources(self) -> np.ndarray:
         """Each row's place in `source_names`."""
-        return self._per_row([self.source_names.index(shard.name) for shard in self.shards])
+        return self._per_row([self.source_names.index(file.name) for file in self.files])
 
     @property
     def types(self) -> np.ndarray:
         """Each row's place in `type_names`."""
-        named = self._per_row([self.type_names.index(shard.type) if shard.type else -1 for shard in self.shards])
+        named = self._per_row([self.type_names.index(file.type) if file.type else -1 for file in self.files])
         return np.where(named < 0, self.columns["modality"], named)
 
     @property
     def weights(self) -> np.ndarray:
-        return self._per_row([shard.weight for shard in self.shards])
+        return self._per_row([file.weight for file in self.files])
 
     @property
     def fingerprint(self) -> str:
@@ -94,9 +96,9 @@ class Dataset:
 
     def origins(self) -> tuple[np.ndarray, np.ndarray]:
         """Pairs of a row's number and a file or blob that it shows."""
-        starts = zip(self._starts, self.shards, strict=False)
-        input_rows = np.concatenate([shard.index.origins["row"] + start for start, shard in starts])
-        origins = np.concatenate([shard.index.origins["origin"] for shard in self.shards])
+        starts = zip(self._starts, self.files, strict=False)
+        input_rows = np.concatenate([file.index.origins["row"] + start for start, file in starts])
+        origins = np.concatenate([file.index.origins["origin"] for file in self.files])
         usable = np.isin(input_rows, self.input_rows)
         return np.searchsorted(self.input_rows, input_rows[usable]), origins[usable]
 
@@ -128,26 +130,18 @@ class Dataset:
         subset.input_rows, subset.columns = self.input_rows[chosen], self.columns[chosen]
         return subset
 
-    def _locate(self, number: int) -> tuple[Shard, int]:
+    def _locate(self, number: int) -> tuple[IndexedFile, int]:
         input_row = self.input_rows[number]
         place = np.searchsorted(self._starts, input_row, side="right") - 1
-        return self.shards[place], int(input_row - self._starts[place])
+        return self.files[place], int(input_row - self._starts[place])
 
-    def _per_row(self, per_shard: list[int] | list[float]) -> np.ndarray:
-        return np.repeat(per_shard, np.diff(self._starts))[self.input_rows]
+    def _per_row(self, per_file: list[int] | list[float]) -> np.ndarray:
+        return np.repeat(per_file, np.diff(self._starts))[self.input_rows]
 
 
 def _linked_groups(count: int, rows: np.ndarray, origins: np.ndarray) -> np.ndarray:
-    """For each row, the first row that a chain of shared media leads to."""
-    group = np.arange(count)
+    """Each row's group: the rows that a chain of shared media leads to. They are numbered by their first rows."""
     names, origins = np.unique(origins, return_inverse=True)
-    while True:
-        lowest = np.full(len(names), count)
-        np.minimum.at(lowest, origins, group[rows])
-        merged = group.copy()
-        np.minimum.at(merged, group[rows], lowest[origins])
-        while not np.array_equal(merged[merged], merged):
-            merged = merged[merged]
-        if np.array_equal(merged, group):
-            return group
-        group = merged
+    nodes = count + len(names)  # the rows, then the media
+    links = coo_array((np.ones(len(rows), bool), (rows, count + origins)), shape=(nodes, nodes))
+    return connected_components(links, directed=False)[1][:count]

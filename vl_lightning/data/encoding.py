@@ -4,36 +4,47 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from transformers import ProcessorMixin
 
 from vl_lightning.data.boxes import pixels_per_unit
 from vl_lightning.data.chat import Chat
 from vl_lightning.data.containers import Table
+from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.layouts import RowReader
 from vl_lightning.data.row import Row, Turn
-from vl_lightning.data.sample import Geometry, Media, Sample
-from vl_lightning.data.vision import MediaPlanner
+from vl_lightning.data.sample import Media, Sample
 from vl_lightning.errors import RowError
 from vl_lightning.files import digest
+from vl_lightning.options import Generation
 from vl_lightning.pack import IGNORE, Exchange
 
 
+class TargetReader(Protocol):
+    """What the data side needs of a task head."""
+
+    tokens: tuple[str, ...]
+    init_args: dict[str, Any]
+
+    def target(self, row: Row) -> Any: ...
+
+
 class Encoder:
-    """`heads` are the task heads without their layers. Without `token_loss`, a sample ends before its answer."""
+    """Without `token_loss`, a sample ends before its answer."""
 
     def __init__(
-        self, processor: Any, geometry: Geometry, heads: Mapping[str, Any], token_loss: bool, thinking: bool
+        self, processor: ProcessorMixin, frontend: Frontend, heads: Mapping[str, TargetReader], token_loss: bool
     ) -> None:
-        self.geometry, self.heads, self.token_loss, self.thinking = geometry, heads, token_loss, thinking
-        self.chat, self.planner = Chat(processor, geometry), MediaPlanner(processor, geometry)
+        self.frontend, self.heads, self.token_loss = frontend, heads, token_loss
+        self.chat, self.planner = Chat(processor, frontend), frontend.planner(processor)
         self.head_tokens = {token: self.chat.token_ids[token] for head in heads.values() for token in head.tokens}
 
     @cached_property
     def fingerprint(self) -> str:
-        heads = {name: [_source_code(type(head)), head.init_args] for name, head in self.heads.items()}
-        return digest(self.chat.fingerprint(), self.planner.settings(), self.geometry, heads, self.token_loss)
+        heads = [[name, _source_code(type(head)), head.init_args] for name, head in self.heads.items()]
+        return digest(self.chat.fingerprint(), self.planner.settings(), self.frontend, heads, self.token_loss)
 
     def encode(self, row: Row, predicting: bool = False) -> Sample:
         media = [self.planner.plan(part) for part in row.media]
@@ -62,20 +73,25 @@ class Encoder:
                 )
         return sample
 
-    def prompt(self, row: Row, media: list[Media], predicting: bool) -> tuple[np.ndarray, list[Media]]:
-        """The ids that generation starts from, and the media among them."""
-        turns, answer = self._turns(row, predicting)
-        media = media[: len(Row(turns[:answer]).media)]
-        ids, _, _ = self.chat.encode(turns[:answer], row.tools, media, ask=True, enable_thinking=self.thinking)
-        return ids, media
+    def to_answer(self, sample: Sample, predicting: bool, generation: Generation | None) -> Sample:
+        """Adds what scores and predictions need: the question and answers as text, and with `generation` the prompt."""
+        row, prompt = sample.row, None
+        if row is None:
+            return sample
+        if generation:
+            turns, answer = self._turns(row, predicting)
+            media = sample.media[: len(Row(turns[:answer]).media)]
+            ids, _, _ = self.chat.encode(turns[:answer], row.tools, media, True, enable_thinking=generation.thinking)
+            prompt = (ids, media)
+        return replace(sample, exchange=self._exchange(row, sample.media, predicting), prompt=prompt)
 
-    def exchange(self, row: Row, media: list[Media], predicting: bool) -> Exchange:
+    def _exchange(self, row: Row, media: list[Media], predicting: bool) -> Exchange:
         answer = _answer_place(row, predicting)
         question = next((turn for turn in reversed(row.turns[:answer]) if turn.role == "user"), Turn("user", ()))
         written = [self.chat.text_of(turn, media) for turn in row.turns[answer : answer + 1]]
         references = row.answers or tuple(without_thinking(text) for text in written)
-        scale = next((pixels_per_unit(item, self.geometry) for item in media if not item.is_video), None)
-        return Exchange(row.id, self.chat.text_of(question, media), references, row.spans, scale)
+        scale = next((pixels_per_unit(item, self.frontend) for item in media if not item.is_video), None)
+        return Exchange(row.id, self.chat.text_of(question, media), references, row.spans, scale, row.group)
 
     def _turns(self, row: Row, predicting: bool) -> tuple[tuple[Turn, ...], int]:
         """The turns with every head token in the prompt, and the place of the last answer."""
@@ -93,7 +109,7 @@ class Encoder:
 class ChatSource:
     """The rows of one data file."""
 
-    def __init__(self, table: Table, reader: RowReader, encoder: Encoder, predicting: bool, settings: Any) -> None:
+    def __init__(self, table: Table, reader: RowReader, encoder: Encoder, predicting: bool, settings: object) -> None:
         self.table, self.reader, self.encoder, self.predicting = table, reader, encoder, predicting
         self.fingerprint = digest(table.fingerprint, table.folder, encoder.fingerprint, predicting, settings)
 

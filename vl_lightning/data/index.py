@@ -16,11 +16,11 @@ import xxhash
 from filelock import FileLock
 
 from vl_lightning import __version__
+from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.parallel import in_chunks
-from vl_lightning.data.sample import Geometry, Sample, SampleSource
-from vl_lightning.data.vision import file_stamp
+from vl_lightning.data.sample import Sample, SampleSource
 from vl_lightning.errors import RowError, UserError
-from vl_lightning.files import atomic_folder, digest, read_json
+from vl_lightning.files import atomic_folder, digest, file_stamp, read_json
 from vl_lightning.pack import IGNORE, Problem
 
 MODALITIES = ("text", "image", "video")
@@ -53,12 +53,12 @@ def problem_of(error: RowError, where: str) -> Problem:
     return Problem(where, error.kind, error.detail, error.remedy)
 
 
-def load_index(source: SampleSource, geometry: Geometry, heads: list[str], cache: Path, deep: bool = False) -> Index:
+def load_index(source: SampleSource, frontend: Frontend, heads: list[str], cache: Path, deep: bool = False) -> Index:
     """Of processes that share the cache, one builds the index while the others wait on a lock with no time limit.
 
     With `deep`, all media are decoded as well, and the cache is passed over.
     """
-    scanner = _Scanner(source, geometry, heads, deep)
+    scanner = _Scanner(source, frontend, heads, deep)
     if deep:
         return _build(scanner, None)
     folder = cache / "index" / digest(__version__, COLUMNS.descr, source.fingerprint)
@@ -78,7 +78,7 @@ def load_index(source: SampleSource, geometry: Geometry, heads: list[str], cache
 @dataclass
 class _Scanner:
     source: SampleSource
-    geometry: Geometry
+    frontend: Frontend
     heads: list[str]
     deep: bool
     _decoded: set[int] = field(default_factory=set)
@@ -112,9 +112,9 @@ class _Scanner:
         prefix_tokens = prefix_key = taken = 0
         if media:
             first_label = int((sample.labels != IGNORE).argmax()) or len(ids)
-            positions, keys = self.geometry.media_positions(ids), []
+            positions, keys = self.frontend.media_positions(ids), []
             for item in media:
-                taken += self.geometry.tokens(item.grid)
+                taken += self.frontend.tokens(item.grid)
                 if positions[taken - 1] < min(first_label, len(ids) - 1):
                     prefix_tokens = int(positions[taken - 1]) + 1
                     keys.append(item.key)
@@ -123,7 +123,7 @@ class _Scanner:
         return (
             len(ids),
             sample.label_count,
-            taken * self.geometry.merge**2,
+            taken * self.frontend.merge**2,
             MODALITIES.index(sample.modality),
             sum(1 << place for place, name in enumerate(self.heads) if name in sample.targets),
             prefix_tokens,

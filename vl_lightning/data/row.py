@@ -69,6 +69,8 @@ class Row:
     """The record as it was read. Heads take their targets from here."""
     notes: tuple[str, ...] = ()
     """Harmless repairs made while reading, as short fixed phrases that `check` counts."""
+    group: str | None = None
+    """The value of the source's `score_by`."""
 
     @property
     def media(self) -> list[Image | Video]:

@@ -8,50 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from vl_lightning.data.row import Row
-from vl_lightning.families import Family
-from vl_lightning.pack import IGNORE, PixelStats
-
-
-@dataclass(frozen=True)
-class Geometry:
-    """The ids and sizes, from the model's config, that lay media out among tokens."""
-
-    family: Family
-    image_id: int
-    video_id: int
-    vision_start_id: int
-    vision_end_id: int
-    vocab_size: int
-    patch: int
-    temporal_patch: int
-    merge: int
-    tokens_per_second: float
-
-    @classmethod
-    def of(cls, config: Any, family: Family) -> "Geometry":
-        vision = config.vision_config
-        return cls(
-            family,
-            config.image_token_id,
-            config.video_token_id,
-            config.vision_start_token_id,
-            config.vision_end_token_id,
-            config.text_config.vocab_size,
-            vision.patch_size,
-            vision.temporal_patch_size,
-            vision.spatial_merge_size,
-            getattr(vision, "tokens_per_second", 1),
-        )
-
-    @property
-    def patch_values(self) -> int:
-        return 3 * self.temporal_patch * self.patch**2
-
-    def tokens(self, grid: tuple[int, int, int]) -> int:
-        return grid[0] * grid[1] * grid[2] // self.merge**2
-
-    def media_positions(self, input_ids: np.ndarray) -> np.ndarray:
-        return ((input_ids == self.image_id) | (input_ids == self.video_id)).nonzero()[0]
+from vl_lightning.pack import IGNORE, Exchange, Grid, PixelStats
 
 
 @dataclass
@@ -63,7 +20,7 @@ class Media:
     origin: str
     """The file or content that it comes from, whatever part or size of it is taken."""
     is_video: bool
-    grid: tuple[int, int, int]
+    grid: Grid
     load: Callable[[], Tensor]
     """Gives (patches, values): uint8 if there are `stats`, else normalised floats."""
     stats: PixelStats | None
@@ -73,6 +30,8 @@ class Media:
     times: list[float] = field(default_factory=list)
     """Of each step in time."""
     interval: tuple[float, float] | None = None
+    markup: str = ""
+    """What stands for it in the chat, where that is more than the template writes."""
 
 
 @dataclass
@@ -88,6 +47,9 @@ class Sample:
     """Tokens up to where the last answer begins."""
     targets: dict[str, Any] = field(default_factory=dict)
     row: Row | None = None
+    exchange: Exchange | None = None
+    prompt: tuple[np.ndarray, list[Media]] | None = None
+    """The ids that generation starts from, and the media among them."""
 
     @property
     def label_count(self) -> int:

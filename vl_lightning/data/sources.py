@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from vl_lightning.data.containers import open_tables
-from vl_lightning.data.dataset import Shard
+from vl_lightning.data.dataset import IndexedFile
 from vl_lightning.data.encoding import ChatSource, Encoder
+from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.index import load_index
 from vl_lightning.data.layouts import RowReader
 from vl_lightning.data.presets import is_preset, open_preset
-from vl_lightning.data.sample import Geometry, SampleSource
+from vl_lightning.data.sample import SampleSource
 from vl_lightning.data.synthetic import SyntheticSource
 from vl_lightning.errors import UserError, require
 from vl_lightning.options import Source, Synthetic, as_options
@@ -41,7 +42,7 @@ def as_sources(value: Any, key: str) -> list[Source]:
 
 @dataclass
 class SourceOpener:
-    geometry: Geometry
+    frontend: Frontend
     encoder: Callable[[], Encoder]
     """Called only for chats: the other sources need no processor."""
     heads: list[str]
@@ -49,12 +50,12 @@ class SourceOpener:
     cache: Path
     allow_urls: bool
 
-    def shards(self, sources: list[Source], split: str, deep: bool = False) -> list[Shard]:
-        index = partial(load_index, geometry=self.geometry, heads=self.heads, cache=self.cache, deep=deep)
+    def files(self, sources: list[Source], split: str, deep: bool = False) -> list[IndexedFile]:
+        index = partial(load_index, frontend=self.frontend, heads=self.heads, cache=self.cache, deep=deep)
         try:
             self.cache.mkdir(parents=True, exist_ok=True)
             return [
-                Shard(name, source.weight, source.type, part, index(part))
+                IndexedFile(name, source.weight, source.type, part, index(part))
                 for place, (source, name) in enumerate(zip(sources, _names(sources), strict=True))
                 for part in self._open(source, split, place)
             ]
@@ -65,10 +66,11 @@ class SourceOpener:
 
     def _open(self, source: Source, split: str, place: int) -> list[SampleSource]:
         if source.path == "synthetic":
-            return [SyntheticSource(self.synthetic, self.geometry, split, place)]
+            return [SyntheticSource(self.synthetic, self.frontend, split, place)]
         if is_preset(source.path):
-            return [open_preset(source.path, self.geometry)]
-        settings, predicting = [source.columns, source.media_root, self.allow_urls, os.getcwd()], split == "predict"
+            return [open_preset(source.path, self.frontend)]
+        reading = replace(source, path="", name=None, weight=1.0, type=None)  # all that decides what a row is
+        settings, predicting = [reading, self.allow_urls, os.getcwd()], split == "predict"
         return [
             ChatSource(table, RowReader(source, table.folder, self.allow_urls), self.encoder(), predicting, settings)
             for table in open_tables(source, _HUB_SPLITS[split], self.cache)

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vl_lightning.data.sample import Geometry, Media, Sample
+from vl_lightning.data.frontend import Frontend
+from vl_lightning.data.sample import Media, Sample
 from vl_lightning.errors import require
 from vl_lightning.files import digest
 from vl_lightning.options import Synthetic
-from vl_lightning.pack import IGNORE
+from vl_lightning.pack import IGNORE, Grid
 
 _STATS = ((0.5,) * 3, (0.5,) * 3)
 
@@ -18,26 +19,25 @@ _STATS = ((0.5,) * 3, (0.5,) * 3)
 class SyntheticSource:
     """Each row is its media, then random text whose second half is labelled. Each `place` has rows of its own."""
 
-    def __init__(self, options: Synthetic, geometry: Geometry, split: str, place: int = 0) -> None:
-        self.options, self.geometry = options, geometry
+    def __init__(self, options: Synthetic, frontend: Frontend, split: str, place: int = 0) -> None:
+        self.options, self.frontend = options, frontend
         self._stream = [options.seed, ["train", "val", "test", "predict"].index(split), place]
-        self.fingerprint = digest(options, geometry, self._stream)
-        require(
-            options.grid[1] % geometry.merge == options.grid[2] % geometry.merge == 0,
-            f"data.synthetic.grid is {list(options.grid)}; its height and width must be multiples of {geometry.merge}.",
-        )
+        self.fingerprint = digest(options, frontend, self._stream)
+        for kind in set(options.kinds) - {"text"}:
+            fault = frontend.grid_fault(self._grid(kind), kind == "video")
+            require(not fault, f"data.synthetic.grid is {list(options.grid)}; {fault}.")
         needed = max(len(self._media_ids(kind)) for kind in options.kinds) + 2
         require(
             options.length >= needed,
             f"data.synthetic.length is {options.length}, but this grid needs {needed}. Raise it, or shrink the grid.",
         )
-        vision_ids = (geometry.image_id, geometry.video_id, geometry.vision_start_id, geometry.vision_end_id)
+        vision_ids = frontend.vision_ids
         require(
-            max(vision_ids) < geometry.vocab_size,
-            f"The model's vision token ids {vision_ids} lie outside its vocabulary of {geometry.vocab_size}. "
+            max(vision_ids) < frontend.vocab_size,
+            f"The model's vision token ids {vision_ids} lie outside its vocabulary of {frontend.vocab_size}. "
             "Override them too in model.config_overrides.",
         )
-        self._text_ids = np.setdiff1d(np.arange(geometry.vocab_size), vision_ids)
+        self._text_ids = np.setdiff1d(np.arange(frontend.vocab_size), vision_ids)
 
     def __len__(self) -> int:
         return self.options.count
@@ -61,18 +61,13 @@ class SyntheticSource:
         media = Media(key, key, kind == "video", grid, partial(self._pixels, number, grid), _STATS)
         return Sample(ids, labels, [media], prompt_length=prompt)
 
-    def _grid(self, kind: str) -> tuple[int, int, int]:
+    def _grid(self, kind: str) -> Grid:
         steps, height, width = self.options.grid
         return (steps if kind == "video" else 1, height, width)
 
     def _media_ids(self, kind: str) -> list[int]:
-        if kind == "text":
-            return []
-        geometry, grid = self.geometry, self._grid(kind)
-        runs = grid[0] if geometry.family.video_time == "stamps" else 1
-        run = [geometry.video_id if kind == "video" else geometry.image_id] * (geometry.tokens(grid) // runs)
-        return [geometry.vision_start_id, *run, geometry.vision_end_id] * runs
+        return [] if kind == "text" else self.frontend.bare_ids(self._grid(kind), kind == "video")
 
-    def _pixels(self, number: int, grid: tuple[int, int, int]) -> Tensor:
-        shape = (int(np.prod(grid)), self.geometry.patch_values)
+    def _pixels(self, number: int, grid: Grid) -> Tensor:
+        shape = (int(np.prod(grid)), self.frontend.patch_values)
         return torch.from_numpy(np.random.default_rng([*self._stream, number, 1]).integers(0, 256, shape, np.uint8))

@@ -11,9 +11,10 @@ PREFIX = "demo:"
 
 
 def made_path(name: str, root: Path) -> Path:
-    from vl_lightning.demo import clips, models, shapes
+    from vl_lightning.demo import clips, shapes
+    from vl_lightning.families.qwen.small import make_model
 
-    makers = {"model": models.make_model, "shapes": shapes.make_shapes, "clips": clips.make_clips}
+    makers = {"model": make_model, "shapes": shapes.make_shapes, "clips": clips.make_clips}
     kind, _, file = name.removeprefix(PREFIX).partition("/")
     require_choice(f"The demo file in {name!r}", kind, makers)
     root.mkdir(parents=True, exist_ok=True)

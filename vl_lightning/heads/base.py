@@ -1,11 +1,11 @@
 """What a task head is, and what it gets."""
 
-import inspect
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor, nn
 
+from vl_lightning.configured import Configured
 from vl_lightning.data.row import Row
 
 
@@ -25,7 +25,7 @@ class RowStates:
     """The start and end of the part of the video that was sampled, in seconds."""
 
 
-class Head(nn.Module):
+class Head(Configured, nn.Module):
     """A task head: subclass it, and name the class in `model.heads`.
 
     `__init__` takes settings that JSON can hold, and passes `weight` on. Layers are made in `build`.
@@ -38,14 +38,6 @@ class Head(nn.Module):
     """Special tokens to add and train. Those that a prompt lacks are put at the end of its last user turn."""
     uses_frames: bool = False
     """Whether `RowStates.frames` is needed."""
-    init_args: dict[str, Any]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # The arguments are saved beside the weights, so that `load` can make the head again.
-        head = super().__new__(cls)
-        names = list(inspect.signature(cls.__init__).parameters)[1:]
-        head.__dict__["init_args"] = dict(zip(names, args, strict=False)) | kwargs
-        return head
 
     def __init__(self, weight: float = 1.0) -> None:
         super().__init__()

@@ -1,15 +1,15 @@
 """Between spans in seconds and the points of the temporal pyramid.
 
 The head measures in steps: step i covers i to i + 1, however far apart the frames were sampled.
-All of this runs on the host and reads no tensor, so it never waits for the device.
+All of this runs on the host, so it never waits for the device.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-
-from vl_lightning.metrics.overlap import iou
+import torch
+from torchvision.ops import nms
 
 
 class Targets(NamedTuple):
@@ -62,11 +62,6 @@ class Pyramid:
         in_steps = self.centre[:, None] + offsets * [-1, 1] * self.stride[:, None]
         seconds = np.interp(in_steps, range(self.steps + 1), self.edges)
         usable = self.real & (seconds[:, 0] < seconds[:, 1]) & np.isfinite(confidence)
-        kept: list[list[float]] = []
-        for point in np.argsort(-confidence, kind="stable"):
-            if len(kept) == limit:
-                break
-            span = seconds[point].tolist()
-            if usable[point] and all(iou(span, better[:2]) <= nms_iou for better in kept):
-                kept.append([*span, float(confidence[point])])
-        return kept
+        spans = torch.from_numpy(np.column_stack([seconds, confidence])[usable])
+        boxes = spans[:, [0, 0, 1, 1]] * torch.tensor([1, 0, 1, 0]) + torch.tensor([0, 0, 0, 1])  # of height 1
+        return spans[nms(boxes, spans[:, 2], nms_iou)[:limit]].tolist()

@@ -1,14 +1,14 @@
 """Runs the task heads on a pack, and makes them from their saved or configured form."""
 
-import json
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from vl_lightning.errors import UserError, import_class, require
+from vl_lightning.configured import configured, described
+from vl_lightning.errors import require
 from vl_lightning.heads.base import Head, RowStates
 from vl_lightning.pack import PackedRow
 
@@ -16,12 +16,12 @@ _MOST_HEADS = 64  # the index has one bit for each
 
 
 class Heads(nn.ModuleDict):
-    def forward(self, hidden: Tensor, rows: list[PackedRow], predict: bool) -> tuple[Tensor, list[list[Any]]]:
-        """(L, hidden) -> losses (heads, rows), 0 where a row has no target, and each head's predictions."""
+    def forward(self, hidden: Tensor, rows: list[PackedRow], predict: bool) -> tuple[Tensor, dict[str, list[Any]]]:
+        """(L, hidden) -> losses (heads, rows + 1), 0 where a row has no target, and each head's predictions."""
         # Every parameter gets a gradient on every rank. Made first, this term is the last to run in backward,
         # so the gradients also arrive in one order, which ZeRO relies on.
         nothing = 0 * sum(tensor.flatten()[:1].float().sum() for tensor in (hidden, *self.parameters()))
-        losses, predictions = [], []
+        losses, predictions = [], {}
         for name, head in self.items():
             assert isinstance(head, Head)
             states = [_states(head, hidden, row) for row in rows]
@@ -35,9 +35,18 @@ class Heads(nn.ModuleDict):
                 )
                 loss = loss.index_copy(0, torch.tensor(places).to(loss.device, non_blocking=True), values.float())
             losses.append(loss)
-            predictions.append(head.predict(states) if predict and rows else [])
-        padded = torch.cat([torch.stack(losses), hidden.new_zeros(len(self), 1, dtype=torch.float32)], dim=1)
-        return padded + nothing, predictions
+            if predict and rows:
+                predictions[name] = head.predict(states)
+        # ZeRO passes over an empty output, so a filler's losses get a column too.
+        return nn.functional.pad(torch.stack(losses), (0, 1)) + nothing, predictions
+
+    def scores(self, predictions: Mapping[str, Any], targets: Mapping[str, Any]) -> dict[str, float]:
+        """One row's, as <head>/<score>."""
+        return {
+            f"{name}/{metric}": float(value)
+            for name, target in targets.items()
+            for metric, value in cast(Head, self[name]).score(predictions[name], target).items()
+        }
 
 
 def _states(head: Head, hidden: Tensor, row: PackedRow) -> RowStates:
@@ -59,42 +68,17 @@ def make_heads(heads: Mapping[str, Any]) -> dict[str, Head]:
             name.isidentifier() and not hasattr(nn.ModuleDict, name) and name != "training",
             f"{key}: choose another name, made of letters, digits and underscores.",
         )
-        if isinstance(head, Mapping):
-            require(
-                "class_path" in head and set(head) <= {"class_path", "init_args"},
-                f"{key} needs class_path and init_args.",
-            )
-            kind = import_class(str(head["class_path"]), key)
-            require(
-                isinstance(kind, type) and issubclass(kind, Head), f"{key}: the class must extend vl_lightning.Head."
-            )
-            try:
-                head = kind(**head.get("init_args") or {})
-            except TypeError as error:
-                raise UserError(f"{key}.init_args: {error}.") from error
-        require(isinstance(head, Head), f"{key} must be a vl_lightning.Head, or {{class_path, init_args}}.")
-        made[name] = head
+        made[name] = configured(Head, head, key)
     return made
 
 
 def describe_heads(heads: Mapping[str, Head]) -> dict[str, Any]:
-    described = {}
-    for name, head in heads.items():
-        kind = type(head)
-        module = "vl_lightning.heads" if kind.__module__.startswith("vl_lightning.heads.") else kind.__module__
-        try:
-            init_args = json.loads(json.dumps(head.init_args))
-        except TypeError as error:
-            raise UserError(
-                f"The arguments of head {name!r} are saved as JSON, so use plain values: {error}."
-            ) from error
-        described[name] = {"class_path": f"{module}.{kind.__name__}", "init_args": init_args}
-    return described
+    return {name: described(head, f"head {name!r}") for name, head in heads.items()}
 
 
-def saved_heads(described: Mapping[str, Any], trusted: bool) -> dict[str, Head]:
+def saved_heads(stored: Mapping[str, Any], trusted: bool) -> dict[str, Head]:
     """From an adapter's description. Importing a module runs it, so a file alone must not be able to ask for that."""
-    for name, head in described.items():
+    for name, head in stored.items():
         require(isinstance(head, dict), f"The adapter's description of head {name!r} is damaged.")
         module, _, kind = str(head.get("class_path")).rpartition(".")
         is_imported = module in sys.modules and kind in vars(sys.modules[module])
@@ -103,4 +87,4 @@ def saved_heads(described: Mapping[str, Any], trusted: bool) -> dict[str, Head]:
             f"The adapter's head {name!r} is the class {module}.{kind}, and importing it would run its code. "
             "If you trust it, import it first or pass trust_heads=True (--model.trust_heads true).",
         )
-    return make_heads(described)
+    return make_heads(stored)

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
 Extent = Sequence[float]
 """The low corner, then the high one: (start, end) or (x1, y1, x2, y2)."""
 
@@ -35,22 +38,6 @@ def span_scores(top_span: Extent | None, true_spans: Sequence[Extent]) -> dict[s
 
 def box_accuracy(predicted: Sequence[Extent], expected: Sequence[Extent], threshold: float) -> float:
     """Boxes paired one to one at the threshold, over the longer list: a missed box and an extra box cost the same."""
-    fits = [[i for i, box in enumerate(predicted) if reaches(iou(box, true), threshold)] for true in expected]
-    return _largest_matching(fits) / max(len(predicted), len(expected), 1)
-
-
-def _largest_matching(fits: list[list[int]]) -> int:
-    """By augmenting paths: a greedy choice could use up the only box that fits another one."""
-    owners: dict[int, int] = {}
-    for first in range(len(fits)):
-        # Each entry: a true box that needs a partner, and the changes of owner that made it need one.
-        queue: list[tuple[int, dict[int, int]]] = [(first, {})]
-        seen: set[int] = set()
-        for true, moves in queue:
-            free = next((box for box in fits[true] if box not in owners), None)
-            if free is not None:
-                owners |= moves | {free: true}
-                break
-            queue.extend((owners[box], moves | {box: true}) for box in fits[true] if box not in seen)
-            seen.update(fits[true])
-    return len(owners)
+    fits = np.array([[reaches(iou(box, true), threshold) for box in predicted] for true in expected], ndmin=2)
+    paired = fits[linear_sum_assignment(fits, maximize=True)].sum()
+    return float(paired) / max(len(predicted), len(expected), 1)

@@ -8,8 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vl_lightning.errors import did_you_mean, require
+from vl_lightning.families.box_parsing import parse_boxes
 from vl_lightning.metrics import overlap, text
-from vl_lightning.metrics.parsing import Span, parse_boxes, parse_spans
+from vl_lightning.metrics.parsing import Span, parse_spans
 
 if TYPE_CHECKING:
     from vl_lightning.metrics.custom import CustomMetric
@@ -55,6 +56,7 @@ def _spans(answer: Answer, threshold: float | None = None) -> Share:
 
 _PLAIN: dict[str, Callable[[Answer], Share]] = {
     "exact_match": partial(_text, text.exact_match),
+    "caseless_match": partial(_text, text.caseless_match),
     "vqa_accuracy": partial(_text, text.vqa_accuracy),
     "anls": partial(_text, text.anls),
     "cer": _cer,

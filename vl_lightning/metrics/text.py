@@ -5,10 +5,16 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from rapidfuzz.distance import LCSseq, Levenshtein
+
 
 def exact_match(prediction: str, references: Sequence[str]) -> float:
     """Equal to a reference, apart from white space at the ends."""
     return float(prediction.strip() in [reference.strip() for reference in references])
+
+
+def caseless_match(prediction: str, references: Sequence[str]) -> float:
+    return exact_match(prediction.casefold(), [reference.casefold() for reference in references])
 
 
 def vqa_accuracy(prediction: str, references: Sequence[str]) -> float:
@@ -45,20 +51,21 @@ def _vqa_form(text: str) -> str:
 def anls(prediction: str, references: Sequence[str]) -> float:
     """1 - edits / the longer length, without case; 0 unless that is above a half (Biten et al., 2019)."""
     answer, *truths = (" ".join(text.lower().split()) for text in (prediction, *references))
-    distance = min(edit_distance(answer, truth) / max(len(answer), len(truth), 1) for truth in truths)
+    distance = min(Levenshtein.distance(answer, truth) / max(len(answer), len(truth), 1) for truth in truths)
     return 1 - distance if distance < 0.5 else 0.0
 
 
 def character_errors(prediction: str, references: Sequence[str]) -> tuple[int, int]:
     """The edits to, and the length of, the reference with the lowest error rate."""
-    counts = [(edit_distance(prediction.strip(), truth), len(truth)) for truth in map(str.strip, references)]
+    counts = [(Levenshtein.distance(prediction.strip(), truth), len(truth)) for truth in map(str.strip, references)]
     return min(counts, key=lambda count: count[0] / max(count[1], 1))
 
 
 def rouge_l(prediction: str, references: Sequence[str]) -> float:
     """The F1 of the longest common subsequence of words (Lin, 2004), without stemming."""
     answer = _words(prediction)
-    return max(2 * common_length(answer, truth) / max(len(answer) + len(truth), 1) for truth in map(_words, references))
+    truths = map(_words, references)
+    return max(2 * LCSseq.similarity(answer, truth) / max(len(answer) + len(truth), 1) for truth in truths)
 
 
 # Thai, Lao, Myanmar, Khmer, kana and Han are written without spaces, so each character counts as a word.
@@ -83,37 +90,3 @@ def valid_json(prediction: str) -> float:
     except (ValueError, RecursionError):
         return 0.0
     return 1.0
-
-
-# The two functions below hold a whole column of the usual table in the bits of an integer.
-# On a page of text, that makes one step for each character in place of thousands.
-
-
-def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
-    """Levenshtein distance, by Myers' bit vectors: `rises` and `falls` mark where a column goes up or down by 1."""
-    places, column = _places(first), (1 << len(first)) - 1
-    rises, falls = column, 0
-    for item in second:
-        equal = places.get(item, 0) | falls
-        same_diagonal = (((equal & rises) + rises) ^ rises) | equal
-        grows = (falls | ~(same_diagonal | rises)) << 1 | 1
-        shrinks = (rises & same_diagonal) << 1
-        rises, falls = (shrinks | ~(same_diagonal | grows)) & column, grows & same_diagonal & column
-    return len(second) + rises.bit_count() - falls.bit_count()
-
-
-def common_length(first: Sequence[str], second: Sequence[str]) -> int:
-    """The length of the longest common subsequence: `flat` marks where a column does not go up."""
-    places, column = _places(first), (1 << len(first)) - 1
-    flat = column
-    for item in second:
-        matches = flat & places.get(item, 0)
-        flat = ((flat + matches) | (flat - matches)) & column
-    return len(first) - flat.bit_count()
-
-
-def _places(items: Sequence[str]) -> dict[str, int]:
-    places: dict[str, int] = {}
-    for place, item in enumerate(items):
-        places[item] = places.get(item, 0) | 1 << place
-    return places

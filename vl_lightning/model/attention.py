@@ -6,45 +6,51 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from vl_lightning.pack import Layout
+from vl_lightning.families.backbone import PackPass
+from vl_lightning.pack import Visibility
 
-NAME = "vl_lightning_packed"
+_NAME = "vl_lightning_packed"
 _QUERY_BLOCK = 256
 
 
-def use_packed_attention(model: Any, in_language_model: bool) -> None:
-    AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])  # for padded generation
-    model.set_attn_implementation({"vision_config": NAME, "text_config": NAME if in_language_model else "sdpa"})
+def register_packed_attention() -> str:
+    """Returns its name among transformers' attention implementations."""
+    AttentionInterface.register(_NAME, _attention)
+    AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])  # for padded generation
+    return _NAME
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, run: Any = None, **kwargs: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """(1, heads, L, size) each -> (1, L, heads, size). Without a pack this is stock SDPA."""
     if "picture_bounds" in kwargs:
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
         return picture_attention(query, key, value, kwargs["picture_bounds"], kwargs["scaling"])[None], None
-    if run is None:
+    pack_pass: PackPass | None = kwargs.pop("pack_pass", None)
+    if pack_pass is None:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **kwargs)
     # The norms and rotation before this point may have promoted queries and keys to fp32.
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    return packed_attention(query, key, value, run.layout, kwargs["scaling"], kwargs.get("dropout", 0.0))[None], None
+    scale, dropout = kwargs["scaling"], kwargs.get("dropout", 0.0)
+    return packed_attention(query, key, value, pack_pass.pack.visibility, scale, dropout)[None], None
 
 
-def packed_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, dropout: float) -> Tensor:
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, dropout: float
+) -> Tensor:
     """(L, heads, size) each -> (L, heads, size). Keys and values may have fewer heads."""
-    if layout.has_shared:
-        key, value = key.index_select(0, layout.visible), value.index_select(0, layout.visible)
-    own = [segment.length for segment in layout.segments]
-    rows = [segment.shared + segment.length for segment in layout.segments]
+    if visibility.has_shared:
+        key, value = key.index_select(0, visibility.visible), value.index_select(0, visibility.visible)
+    own = [segment.length for segment in visibility.segments]
+    rows = visibility.row_lengths
     if has_varlen_kernel(query) and not dropout:
         # FlashAttention aligns its causal mask at the bottom right, which is what a shared prefix needs.
-        bounds = (layout.own_bounds, layout.row_bounds, max(own), max(rows))
+        bounds = (visibility.own_bounds, visibility.row_bounds, max(own), max(rows))
         return varlen_attn(query, key, value, *bounds, scale=scale, window_size=(-1, 0), enable_gqa=True)  # type: ignore[return-value]
     outputs = []
     for states in zip(query.split(own), key.split(rows), value.split(rows), strict=True):

@@ -1,7 +1,7 @@
 """The same arithmetic as the stock layers, with fewer passes over memory and less kept for backward.
 
-A norm's or an activation's output carries a recipe: how to compute it again from tensors that are kept anyway.
-The LoRA layer that reads it keeps the recipe instead of the output.
+A norm's or an activation's output carries a formula: how to compute it again from tensors that are kept anyway.
+The LoRA layer that reads it keeps the formula instead of the output.
 """
 
 from collections.abc import Callable
@@ -13,25 +13,21 @@ import torch.nn.functional as F
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
-from vl_lightning.families import Family
-from vl_lightning.model.packed_layers import wrap_forward
-from vl_lightning.model.parts import blocks
+from vl_lightning.families.backbone import Backbone, wrap_forward
 
 _RMS_NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 
 
-def make_lean(model: Any, family: Family) -> None:
+def make_lean(backbone: Backbone) -> None:
     """Call it once LoRA is in place and the trainable parameters are chosen."""
-    projection = model.model.visual.patch_embed.proj
-    projection.forward = partial(_patch_matmul, projection)
-    for block in blocks(model):
+    for block in backbone.blocks:
         for name, module in block.named_modules():
             if type(module) is LoraLinear and _is_plain(module):
                 wrap_forward(module, _lora, module)
             elif hasattr(module, "gate_proj") and "SiLU" in type(module.act_fn).__name__:
                 module.forward = partial(_gated_mlp, module)
             elif name in _RMS_NORMS and not module.weight.requires_grad:
-                module.forward = partial(_rms_norm, module, family.plain_norms)
+                module.forward = partial(_rms_norm, module, backbone.plain_norms)
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -40,29 +36,23 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
 
-def _patch_matmul(conv: nn.Conv3d, patches: Tensor) -> Tensor:
-    """The kernel covers its whole input. As a convolution this is many times slower on some builds."""
-    output = patches.flatten(1) @ conv.weight.flatten(1).T
-    return output if conv.bias is None else output + conv.bias.to(output.dtype)
-
-
-def _with_recipe(output: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+def _with_formula(output: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     if torch.is_grad_enabled():
-        output.recipe = (function, inputs)  # type: ignore[attr-defined]
+        output.formula = (function, inputs)  # type: ignore[attr-defined]
     return output
 
 
-def _is_plain(layer: Any) -> bool:
+def _is_plain(layer: LoraLinear) -> bool:
     frozen = not any(parameter.requires_grad for parameter in layer.base_layer.parameters())
     no_dropout = all(isinstance(dropout, nn.Identity) for dropout in layer.lora_dropout.values())
     return type(layer.base_layer) is nn.Linear and frozen and no_dropout and not layer.lora_variant
 
 
-def _lora(layer: Any, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+def _lora(layer: LoraLinear, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
     if not torch.is_grad_enabled() or layer.disable_adapters or layer.merged:
         return forward(x)
     [name] = layer.active_adapters
-    function, inputs = getattr(x, "recipe", (None, (x,)))
+    function, inputs = getattr(x, "formula", (None, (x,)))
     weight, a, b = layer.base_layer.weight, layer.lora_A[name].weight, layer.lora_B[name].weight
     dtype, scale = compute_dtype(weight), layer.scaling[name]
     with torch.no_grad():
@@ -83,10 +73,10 @@ class _LoraLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor, low: Tensor, scale: float, *recipe: Any
+        ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor, low: Tensor, scale: float, *formula: Any
     ) -> Tensor:
-        ctx.scale, ctx.recompute, ctx.shape = scale, recipe[0], x.shape
-        ctx.save_for_backward(weight, a, b, low, *recipe[1:])
+        ctx.scale, ctx.recompute, ctx.shape = scale, formula[0], x.shape
+        ctx.save_for_backward(weight, a, b, low, *formula[1:])
         return low.new_empty(*x.shape[:-1], len(weight))
 
     @staticmethod
@@ -107,7 +97,7 @@ class _LoraLinear(torch.autograd.Function):
 
 def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
-    return mlp.down_proj(_with_recipe(_SwiGLU.apply(gate, up), _swiglu, gate, up))
+    return mlp.down_proj(_with_formula(_SwiGLU.apply(gate, up), _swiglu, gate, up))
 
 
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -131,11 +121,11 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def _rms_norm(norm: Any, plain: bool, x: Tensor) -> Tensor:
-    # A copy, because a sharded weight is released before the recipe runs.
+    # A copy, because a sharded weight is released before the formula runs.
     gain = norm.weight.clone() if plain else 1 + norm.weight.float()
     inverse = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True, dtype=torch.float32)
     inverse = inverse.square_().div_(x.shape[-1]).add_(norm.variance_epsilon if plain else norm.eps).rsqrt_()
-    return _with_recipe(_RMSNorm.apply(x, inverse, gain), _scaled, x, inverse, gain)
+    return _with_formula(_RMSNorm.apply(x, inverse, gain), _scaled, x, inverse, gain)
 
 
 def _scaled(x: Tensor, inverse: Tensor, gain: Tensor) -> Tensor:

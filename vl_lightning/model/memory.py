@@ -1,15 +1,13 @@
 """Chooses how many blocks recompute their activations in backward."""
 
 import math
-from typing import Any
 
 import psutil
 import torch
 from torch import nn
 
-from vl_lightning.model.loss import CHUNK_LOGITS
+from vl_lightning.model.log_probs import CHUNK_LOGITS
 from vl_lightning.model.network import Network, full_shape
-from vl_lightning.model.parts import blocks
 
 _USABLE = 0.8  # of free memory; the rest is for fragmentation and kernels' workspace
 
@@ -26,23 +24,20 @@ def free_bytes(device: torch.device, processes_on_host: int) -> int:
 
 def blocks_to_recompute(network: Network, tokens: int, patches: int, value_bytes: int, shards: int, free: int) -> int:
     """The fewest blocks, counted from the first, that let the heaviest pack fit by an estimate that errs high."""
-    model = network.model
-    vision = (
-        [] if network.tower.is_frozen else [patches * _kept_values(block, 1) for block in model.model.visual.blocks]
-    )
-    top_k = getattr(model.config.text_config, "num_experts_per_tok", 0)
-    language = [tokens * _kept_values(layer, top_k) for layer in model.model.language_model.layers]
+    backbone, config = network.backbone, network.model.config.text_config
+    vision = [] if network.tower.is_frozen else [patches * _kept_values(block) for block in backbone.tower_blocks]
+    language = [tokens * (_kept_values(layer) + backbone.kept_values(layer)) for layer in backbone.language.layers]
     costs = [value_bytes * values for values in (*vision, *language)]
     trainable = sum(math.prod(full_shape(tensor)) for tensor in network.parameters() if tensor.requires_grad)
-    logits = min(CHUNK_LOGITS, tokens * model.config.text_config.vocab_size)
-    block_inputs = value_bytes * tokens * model.config.text_config.hidden_size * len(costs)
+    logits = min(CHUNK_LOGITS, tokens * config.vocab_size)
+    block_inputs = value_bytes * tokens * config.hidden_size * len(costs)
     # Gradients and two moments in fp32, a chunk of logits, and one block at work with its gradients.
     room = _USABLE * free - 12 * trainable / shards - 8 * logits - block_inputs - 2 * max(costs)
     return next((count for count in range(len(costs)) if sum(costs[count:]) <= room), len(costs))
 
 
-def recomputable_blocks(network: Network) -> list[Any]:
-    return blocks(network.model)[len(network.model.model.visual.blocks) * network.tower.is_frozen :]
+def recomputable_blocks(network: Network) -> list[nn.Module]:
+    return list(network.backbone.language.layers) if network.tower.is_frozen else network.backbone.blocks
 
 
 def recompute_first(network: Network, count: int) -> None:
@@ -50,21 +45,15 @@ def recompute_first(network: Network, count: int) -> None:
     network.model.activation_checkpointing_enable({"use_reentrant": False})
     network.model.disable_input_require_grads()
     chosen = recomputable_blocks(network)[:count]
-    for block in blocks(network.model):
+    for block in network.backbone.blocks:
         block.gradient_checkpointing = block in chosen  # type: ignore[assignment]
 
 
-def _kept_values(block: Any, top_k: int) -> int:
-    """Values kept for backward, for each token."""
+def _kept_values(block: nn.Module) -> int:
+    """Values that its linear layers keep for backward, for each token."""
     linears = [
         module for name, module in block.named_modules() if isinstance(module, nn.Linear) and "lora_" not in name
     ]
     values = sum(linear.in_features + linear.out_features for linear in linears)
     is_lean = any(hasattr(module, "lora_A") and "forward" in vars(module) for module in block.modules())
-    values *= 1 if is_lean else 3  # stock LoRA keeps an fp32 input, and dropout its mask
-    for module in block.modules():
-        if hasattr(module, "intermediate_dim"):  # fused experts
-            values += top_k * (3 * module.hidden_dim + 4 * module.intermediate_dim)
-        if hasattr(module, "conv_dim"):  # the plain DeltaNet loop keeps its chunk states in fp32
-            values += 16 * module.conv_dim
-    return values
+    return values if is_lean else 3 * values  # stock LoRA keeps an fp32 input, and dropout its mask

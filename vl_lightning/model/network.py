@@ -1,91 +1,119 @@
-"""Pack -> hidden states -> losses, predictions and answers."""
+"""Pack -> hidden states -> log-probabilities, the heads' results, and answers."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from vl_lightning.families import Family
+from vl_lightning.batching.feature_cache import FeatureCache
+from vl_lightning.families.backbone import PackPass, wrap_forward
+from vl_lightning.families.family import Family
 from vl_lightning.heads.base import Head
 from vl_lightning.heads.runner import Heads
+from vl_lightning.model.attention import register_packed_attention
 from vl_lightning.model.generation import Answerer
+from vl_lightning.model.last_layer import LastLayerPruning
 from vl_lightning.model.lean import make_lean
-from vl_lightning.model.loss import TokenLoss, router_losses
-from vl_lightning.model.packed_layers import PackRun, accept_packs, wrap_forward
-from vl_lightning.model.token_rows import TokenRows
+from vl_lightning.model.log_probs import LogProbs
+from vl_lightning.model.token_rows import TokenRows, replace_rows
 from vl_lightning.model.tower import Tower
-from vl_lightning.pack import Pack
+from vl_lightning.pack import Pack, Visibility
+
+
+class Outputs(NamedTuple):
+    """A tuple, because sharding strategies look for the tensors in what a module returns."""
+
+    log_probs: Tensor  # (labels,)
+    correct: Tensor  # (labels,)
+    head_losses: dict[str, Tensor]  # (rows,) each
+    router_losses: Tensor | None  # (rows,)
+    head_predictions: dict[str, list[Any]]
+    answers: list[str] | None
 
 
 class Network(nn.Module):
-    """The transformers model, already tuned, and all that trains beside it."""
+    """The transformers model, with LoRA in place, and all that trains beside it."""
 
     def __init__(
-        self, model: Any, family: Family, heads: Mapping[str, Head], router_loss: bool = False, sharded: bool = False
+        self,
+        model: PreTrainedModel,
+        family: Family,
+        heads: Mapping[str, Head],
+        input_rows: TokenRows | None = None,
+        output_rows: TokenRows | None = None,
+        router_loss: bool = False,
+        sharded: bool = False,
     ) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.backbone = model, family.backbone(model)
         self.heads = Heads(heads)
-        self.token_loss = TokenLoss(model.lm_head.weight)
-        self.input_rows: TokenRows | None = None
-        self.output_rows: TokenRows | None = None
-        self.tower = Tower(model, sharded)
+        self.log_probs = LogProbs(model.lm_head.weight)
+        self.input_rows, self.output_rows = input_rows, output_rows
+        self.tower = Tower(self.backbone, family.frontend(model.config), sharded)
         self._router_logits: list[Tensor] | None = None
-        self._has_router_loss = router_loss
-        make_lean(model, family)
-        accept_packs(model, family, prune_last_layer=not router_loss)
-        for layer in model.model.language_model.layers if router_loss else []:
-            if hasattr(layer.mlp, "experts"):
-                wrap_forward(layer.mlp.gate, self._record_router)
+        make_lean(self.backbone)
+        self.backbone.accept_packs(register_packed_attention())
+        if input_rows:
+            replace_rows(model, input_rows, output_rows)
+        if not router_loss:
+            LastLayerPruning(self.backbone)
+        for router in self.backbone.routers() if router_loss else []:
+            wrap_forward(router, self._record_router)
 
     def forward(
-        self, *, pack: Pack, losses: bool = True, predict: bool = False, answerer: Answerer | None = None
-    ) -> dict[str, Any]:
-        """Losses are sums over the pack. `row_*` have an entry for each of the pack's rows."""
-        features = self.tower(pack)
-        outputs: dict[str, Any] = {}
-        if answerer and pack.prompts:
-            outputs["answers"] = answerer(self.model, pack, pack.prompts, features)
+        self,
+        *,
+        pack: Pack,
+        cache: FeatureCache | None = None,
+        losses: bool = True,
+        predict: bool = False,
+        answerer: Answerer | None = None,
+    ) -> Outputs:
+        """Without `losses`, the language model runs over the pack only if a head needs it."""
+        features = self.tower(pack, cache)
+        answers = answerer(self.backbone, pack, pack.prompts, features) if answerer and pack.prompts else None
         if not losses and not self.heads:
-            return outputs
+            return Outputs(torch.empty(0), torch.empty(0), {}, None, {}, answers)
 
-        self._router_logits = [] if self._has_router_loss else None
+        self._router_logits = []
         hidden = self._hidden_states(pack, features)  # (L, hidden)
-        if self._router_logits:
+        router_logits, self._router_logits = self._router_logits, None
+        router_losses = None
+        if router_logits:
             top_k = self.model.config.text_config.num_experts_per_tok
-            outputs["router_loss"] = router_losses(self._router_logits, pack.layout, top_k)[: len(pack.rows)].sum()
-        self._router_logits = None
+            router_losses = _balancing_losses(router_logits, pack.visibility, top_k)[: len(pack.rows)]
 
         new_rows = (self.output_rows(), self.output_rows.ids) if self.output_rows else ()
-        labelled = hidden.index_select(0, pack.label_positions)
-        outputs["token_loss"], *per_label = self.token_loss(labelled, pack.label_ids, pack.label_weights, *new_rows)
-        outputs["row_losses"], outputs["row_correct"] = (
-            values.new_zeros(len(pack.rows)).index_add_(0, pack.label_rows, values) for values in per_label
-        )
+        log_probs, correct = self.log_probs(hidden.index_select(0, pack.label_positions), pack.label_ids, *new_rows)
+        head_losses, predictions = {}, {}
         if self.heads:
-            head_losses, outputs["head_predictions"] = self.heads(hidden, rows=pack.rows, predict=predict)
-            outputs["head_losses"], outputs["row_head_losses"] = head_losses.sum(dim=1), head_losses.detach()[:, :-1]
-        return outputs
+            padded_losses, predictions = self.heads(hidden, rows=pack.rows, predict=predict)
+            head_losses = dict(zip(self.heads, padded_losses[:, :-1], strict=True))
+        return Outputs(log_probs, correct, head_losses, router_losses, predictions, answers)
 
     def _hidden_states(self, pack: Pack, features: Tensor | None) -> Tensor:
-        language, input_ids = self.model.model.language_model, pack.input_ids[None]
-        embeddings, deepstack = language.embed_tokens(input_ids), []
+        embeddings, deeper = self.backbone.language.embed_tokens(pack.input_ids[None]), []
         if features is not None:
-            merged, *deepstack = features.index_select(1, pack.media_sources)
-            embeddings = embeddings.index_copy(1, pack.media_positions, merged[None].to(embeddings.dtype))
-        ngrams = {"ple_input_ids": input_ids} if getattr(language.config, "ple_layer_ids", None) else {}
-        run = PackRun(pack, deepstack)
-        output = language(
-            inputs_embeds=embeddings, position_ids=pack.positions[:, None], use_cache=False, run=run, **ngrams
-        )
-        return output.last_hidden_state[0]
+            first, *deeper = features.index_select(1, pack.media_sources)
+            embeddings = embeddings.index_copy(1, pack.media_positions, first[None].to(embeddings.dtype))
+        return self.backbone.hidden(embeddings, PackPass(pack, deeper))[0]
 
     def _record_router(self, forward: Callable[..., Any], *args: Any) -> Any:
         output = forward(*args)
         if self._router_logits is not None:
             self._router_logits.append(output[0])
         return output
+
+
+def _balancing_losses(router_logits: list[Tensor], visibility: Visibility, top_k: int) -> Tensor:
+    """The stock load-balancing loss of each row alone, so that it does not depend on the packing."""
+    probabilities = torch.stack(router_logits).float().softmax(dim=-1)  # (layers, L, experts)
+    chosen = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(top_k, dim=-1).indices, 1.0)
+    both = torch.stack([probabilities.mean(dim=0), chosen.mean(dim=0)], dim=1)[visibility.visible]
+    means = torch.stack([row.mean(dim=0) for row in both.split(visibility.row_lengths)])  # (rows, 2, experts)
+    return (means[:, 0] * means[:, 1]).sum(dim=-1) * probabilities.shape[-1]
 
 
 def full_shape(tensor: Tensor) -> torch.Size:

@@ -1,12 +1,12 @@
 """Embedding rows that train while their matrix stays frozen."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from vl_lightning.model.packed_layers import wrap_forward
+from vl_lightning.families.backbone import wrap_forward
 
 
 class TokenRows(nn.Module):
@@ -22,7 +22,7 @@ class TokenRows(nn.Module):
         return self.rows.clone()
 
 
-def replace_rows(model: Any, inputs: TokenRows, outputs: TokenRows | None) -> None:
+def replace_rows(model: PreTrainedModel, inputs: TokenRows, outputs: TokenRows | None) -> None:
     wrap_forward(model.get_input_embeddings(), _embed, inputs)
     if outputs is not None:
         wrap_forward(model.lm_head, _logits, outputs)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
-from vl_lightning.report.run_folder import Curve
+from vl_lightning.report.records import Curve
 
 WIDTH, HEIGHT = 360, 190
 LEFT, RIGHT, TOP, BOTTOM = 46, 344, 10, 166
@@ -60,7 +60,7 @@ def _group(name: str, columns: Iterable[str]) -> tuple[int, str]:
             return 1, f"Loss of {head}"
         case ["train" | "val", *_, "loss"]:
             return 0, "Loss"
-        case ["val", *_, metric]:
+        case ["val", *_, metric] | ["train", "token_accuracy" as metric]:
             return 2, metric
         case ["lr", *_]:
             return 3, "Learning rate"

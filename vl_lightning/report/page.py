@@ -11,15 +11,17 @@ import jinja2
 from vl_lightning.errors import UserError
 from vl_lightning.files import atomic_file
 from vl_lightning.report import charts
-from vl_lightning.report.run_folder import Curve, RunFolder
+from vl_lightning.report.records import Curve, RunRecords
 from vl_lightning.report.scores import scores
+from vl_lightning.run_folder import RunFolder
 
 
 def write_report(run: Path) -> Path:
     """Writes run/report.html from whatever the run has written so far."""
-    target = Path(run) / "report.html"
+    folder = RunFolder(run)
+    target = folder.report
     try:
-        page = _render(RunFolder(target.parent))
+        page = _render(RunRecords(folder))
         with atomic_file(target) as draft:
             draft.write_text(page, encoding="utf-8", errors="replace")  # JSON can hold half of a surrogate pair.
     except OSError as error:
@@ -27,7 +29,7 @@ def write_report(run: Path) -> Path:
     return target
 
 
-def _render(run: RunFolder) -> str:
+def _render(run: RunRecords) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("vl_lightning.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )

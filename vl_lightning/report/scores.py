@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from vl_lightning.report.run_folder import Curve
+from vl_lightning.report.records import Curve
 
 _LOWER_IS_BETTER = re.compile(r"loss|error|(?:^|_)(?:cer|wer|mae|r?mse)$", re.IGNORECASE)
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import PreTrainedModel
 from transformers.distributed import DistributedConfig
 
 from vl_lightning.errors import require
-from vl_lightning.model.loading import load_base, skeleton
 from vl_lightning.model.network import Network
-from vl_lightning.model.parts import blocks
-from vl_lightning.model.spec import ModelSpec
-from vl_lightning.strategies.placement import Placement, evaluate_without_inference_mode
+from vl_lightning.strategies.placement import Placement
+from vl_lightning.tuning.loading import load_base, skeleton
+from vl_lightning.tuning.spec import ModelSpec
 
 
 class FSDP2Strategy(DDPStrategy):
@@ -31,7 +31,6 @@ class FSDP2Strategy(DDPStrategy):
         """As DDP's, without wrapping the model: `place` has sharded it."""
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
-        evaluate_without_inference_mode(trainer)
         self.model_to_device()
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
@@ -52,16 +51,13 @@ class _FSDPPlacement(Placement):
         super().__init__(strategy)
         self._shards: dict[Tensor, Tensor] = {}
 
-    def load(self, spec: ModelSpec, dtype: torch.dtype, quantization: str | None) -> Any:
+    def load(self, spec: ModelSpec, dtype: torch.dtype, quantization: str | None) -> PreTrainedModel:
         if spec.random_weights or self.strategy.world_size == 1:
             return super().load(spec, dtype, quantization)
-        require(
-            not getattr(spec.config.text_config, "ple_layer_ids", None),
-            f"{spec.name} has n-gram embeddings, which give wrong results under FSDP. "
-            "Use trainer.strategy deepspeed_stage_3.",
-        )
+        fault = spec.family.fsdp_fault(spec.config)
+        require(not fault, f"{spec.name} {fault}. Use trainer.strategy deepspeed_stage_3.")
         model = skeleton(spec, dtype)
-        units = set(blocks(model))
+        units = set(spec.family.backbone(model).blocks)
         plan = {name: "free_full_weight" for name, module in model.named_modules() if module in units}
         plan = {name.rpartition(".")[0] + ".*": style for name, style in plan.items()}
         sharding = DistributedConfig(fsdp_size=self.strategy.world_size, fsdp_plan=plan)
@@ -81,7 +77,7 @@ class _FSDPPlacement(Placement):
     def place(self, network: Network, dtype: torch.dtype) -> None:
         device = self.strategy.root_device
         mesh = init_device_mesh(device.type, (self.strategy.world_size,))
-        for unit in [*blocks(network.model), network]:
+        for unit in [*network.backbone.blocks, network]:
             for parameter in unit.parameters():
                 if not isinstance(parameter, DTensor):
                     value = self.gather(parameter).to(device)

@@ -7,11 +7,12 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, Strategy
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from vl_lightning.errors import require
-from vl_lightning.model.loading import load_base
 from vl_lightning.model.network import Network
-from vl_lightning.model.spec import ModelSpec
+from vl_lightning.tuning.loading import load_base
+from vl_lightning.tuning.spec import ModelSpec
 
 Value = TypeVar("Value")
 
@@ -25,7 +26,7 @@ class Placement:
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
 
-    def load(self, spec: ModelSpec, dtype: torch.dtype, quantization: str | None) -> Any:
+    def load(self, spec: ModelSpec, dtype: torch.dtype, quantization: str | None) -> PreTrainedModel:
         return load_base(spec, dtype, self.strategy.root_device, quantization)
 
     def place(self, network: Network, dtype: torch.dtype) -> None:
@@ -100,9 +101,3 @@ def from_every_rank(value: Value) -> list[Value]:
     with torch.inference_mode(False):
         dist.all_gather_object(values, value)
     return values
-
-
-def evaluate_without_inference_mode(trainer: Any) -> None:
-    """Sharded weights are refilled in place, which tensors made in inference mode forbid."""
-    for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-        loop.inference_mode = False

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Trainer
@@ -14,7 +14,7 @@ from torch import Tensor
 from vl_lightning.console import say
 from vl_lightning.errors import require, require_extra
 from vl_lightning.files import read_json
-from vl_lightning.strategies.placement import evaluate_without_inference_mode
+from vl_lightning.model.network import Network
 
 _SET_ELSEWHERE = {
     "optimizer": "model.optimizer",
@@ -79,9 +79,7 @@ class ZeroStrategy(DeepSpeedStrategy):
                 bool(self.config.get(key, {}).get("enabled")) == trainer.precision.startswith(dtype),
                 f"The DeepSpeed config's {key}.enabled disagrees with trainer.precision. Remove it from the config.",
             )
-        evaluate_without_inference_mode(trainer)
-        module: Any = trainer.lightning_module
-        with self.placement.new_engine(module.network):
+        with self.placement.new_engine(cast(Network, trainer.lightning_module.network)):
             super().setup(trainer)
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from deepspeed import utils as zero_utils
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from vl_lightning.errors import require
 from vl_lightning.model.network import Network, full_shape
-from vl_lightning.model.parts import blocks
-from vl_lightning.model.spec import ModelSpec
 from vl_lightning.strategies.placement import Placement
+from vl_lightning.tuning.spec import ModelSpec
 
 _MASTER_LINKS = ("_z3_optimizer", "_hp_mapping")  # from a parameter to its fp32 master, in stage 3 and below
 
@@ -36,7 +36,7 @@ class ZeroPlacement(Placement):
         """Otherwise DeepSpeed spends a minute compiling shared-memory collectives for CPU ranks."""
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
-    def load(self, spec: ModelSpec, dtype: torch.dtype, quantization: str | None) -> Any:
+    def load(self, spec: ModelSpec, dtype: torch.dtype, quantization: str | None) -> PreTrainedModel:
         # While this object lives, transformers and PEFT know that weights are sharded.
         self._loading_config = HfDeepSpeedConfig(self.strategy.config)
         return super().load(spec, dtype, quantization)
@@ -58,7 +58,7 @@ class ZeroPlacement(Placement):
             for parameter, link in product(network.parameters(), _MASTER_LINKS):
                 vars(parameter).pop(link, None)
         # A leaf is gathered whole, once a pass, so ranks may differ in what runs inside it: experts, rows, heads.
-        leaves = [*blocks(network.model), *([network.heads] if network.heads else [])]
+        leaves = [*network.backbone.blocks, *([network.heads] if network.heads else [])]
         for leaf in leaves if self.shards_weights else []:
             zero_utils.set_z3_leaf_module(leaf, True)
             if any(parameter.requires_grad for parameter in leaf.parameters()):

@@ -6,25 +6,25 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 
 from vl_lightning import signals
 from vl_lightning.checkpoint.format import newest_whole, read_state, step_folder, step_folders
-from vl_lightning.checkpoint.hub import Uploader
 from vl_lightning.console import say
 from vl_lightning.errors import UserError, require
+from vl_lightning.export.upload import Uploader
 from vl_lightning.files import remove
-from vl_lightning.optim import Best
 from vl_lightning.options import Checkpointing, Hub, as_options
+from vl_lightning.run_folder import RunFolder
 from vl_lightning.strategies.placement import from_every_rank
-from vl_lightning.strategies.slurm import requeue
 from vl_lightning.training.history import flush_loggers
-from vl_lightning.training.preflight import check_monitor
+from vl_lightning.training.run import Run, RunCallback
+from vl_lightning.training.slurm import requeue
+from vl_lightning.tuning.schedule import Best
 
 
-class Checkpointer(Checkpoint):
+class Checkpointer(Checkpoint, RunCallback):
     """Saves to <default_root_dir>/checkpoints, always between two steps. The CLI adds it; so can any Trainer.
 
     On SIGTERM, SIGUSR1 or Ctrl-C it finishes the step, saves and exits; SIGUSR1 under SLURM also requeues the job.
@@ -41,7 +41,7 @@ class Checkpointer(Checkpoint):
     @staticmethod
     def newest(run: str | Path) -> Path | None:
         """The newest whole checkpoint in a run's folder, for `trainer.fit(..., ckpt_path=...)`."""
-        folder, faults = newest_whole(Path(run) / "checkpoints")
+        folder, faults = newest_whole(RunFolder(run).checkpoints)
         for fault in faults:
             say(fault)
         return folder
@@ -52,7 +52,7 @@ class Checkpointer(Checkpoint):
         saved = read_state(newest)["callbacks"].get("Checkpointer") if newest else None
         if not (saved and saved["best"]["step"]):
             raise UserError(f"{run} has no best checkpoint. Train with checkpoint.monitor, or use --ckpt_path last.")
-        return step_folder(Path(run) / "checkpoints", saved["best"]["step"])
+        return step_folder(RunFolder(run).checkpoints, saved["best"]["step"])
 
     @property
     def best_model_path(self) -> str:
@@ -82,25 +82,23 @@ class Checkpointer(Checkpoint):
         if best["metric"] == self.best.metric:
             self.best.value, self.best.waited, self.best_step = best["value"], best["waited"], best["step"]
 
-    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
-        self.folder = Path(trainer.default_root_dir) / "checkpoints"
-        if stage != "fit":
-            return
-        trainer._signal_connector = _NoHandlersInFit(trainer)
-        signals.defer(signal.SIGUSR1)  # until the first step, the others may kill: there is nothing to save
-        if self.options.monitor:
-            check_monitor(module, self.options.monitor, "checkpoint.monitor")
+    def begin(self, run: Run) -> None:
+        super().begin(run)
+        self.folder = run.folder.checkpoints
+        if run.stage == "fit":
+            signals.defer(signal.SIGUSR1)  # until the first step, the others may kill: there is nothing to save
 
-    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         trainer.should_stop |= self.has_stopped_early
+        self.run.result_step = self.result_step
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         signals.defer(signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
         if self.best_step and not from_every_rank(step_folder(self.folder, self.best_step).is_dir())[0]:
             say(f"The best checkpoint, of step {self.best_step}, is not in {self.folder}. The search starts anew.")
             self.best, self.best_step = Best(self.best.metric, self.best.mode), None
-        if not trainer.is_global_zero or trainer.fast_dev_run:
+        if not self.run.writes:
             return
         for leftover in [*self.folder.glob(".step-*"), *self.folder.glob(".upload-*")]:  # of a run that was killed
             remove(leftover)
@@ -110,7 +108,7 @@ class Checkpointer(Checkpoint):
             elif step == trainer.global_step:
                 self._push(folder)  # a run that stops for a signal does not wait for its upload
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: object, batch_idx: int) -> None:
         """By now the last step has been validated, so a checkpoint holds all that followed from it."""
         if batch_idx % trainer.accumulate_grad_batches:
             return
@@ -118,33 +116,41 @@ class Checkpointer(Checkpoint):
         is_late = options.every_n_minutes and time.monotonic() - self._saved_at >= 60 * options.every_n_minutes
         ranks = from_every_rank((signals.received, is_late))
         received = {number for number, _ in ranks if number}
-        periods = [options.every_n_steps, (options.every_n_epochs or 0) * module.data.pace.steps_per_epoch]
+        periods = [options.every_n_steps, (options.every_n_epochs or 0) * self.run.data.pace.steps_per_epoch]
         if received or ranks[0][1] or any(period and step % period == 0 for period in periods):
             self._save(trainer)
         if received:
             self._exit(trainer, signal.SIGUSR1 if signal.SIGUSR1 in received else signal.Signals(max(received)))
 
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if not self.options.monitor or trainer.state.fn != "fit" or trainer.sanity_checking:
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if not self.options.monitor or self.run.stage != "fit" or trainer.sanity_checking:
             return
-        if self.best.update(module.scores):
+        if self.best.update(self.run.scores):
             self.best_step = trainer.global_step
             self._save(trainer)
         elif self.has_stopped_early:
             trainer.should_stop = True
             say(f"Stopping early: {self.best.metric} has not improved in {self.best.waited} validations.")
 
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._save(trainer)
+        self.run.result_step = self.result_step
         signals.received = None  # too late to matter, and not meant for a later fit
+
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        """Lightning runs checkpoint callbacks last, so the result has been written."""
+        if self.hub.repo_id and self.run.writes and self.run.result_step:
+            self.uploader.push(self.run.folder.result)
+            if self.uploader.wait():
+                say(f"Pushed it to {self.hub.repo_id}.")
 
     def _push(self, folder: Path) -> None:
         if self.hub.checkpoints:
             self.uploader.push(folder, f"checkpoints/{folder.name}")
 
-    def _save(self, trainer: Any) -> None:
+    def _save(self, trainer: Trainer) -> None:
         step = trainer.global_step
-        if step == self._saved_step or trainer.fast_dev_run:
+        if step == self._saved_step or not self.run.is_real:
             return
         self._saved_step, folder = step, step_folder(self.folder, step)
         flush_loggers(trainer)  # a resumed run does not log these steps again
@@ -170,13 +176,3 @@ class Checkpointer(Checkpoint):
                 raise UserError(str(error)) from error
         # One status for each node: Lightning's launcher answers a child's failure by killing its parent.
         raise SystemExit(0 if requeues or trainer.local_rank else 128 + cause)
-
-
-class _NoHandlersInFit(_SignalConnector):
-    """Lightning's handlers save and run collectives at whatever moment the signal comes, which hangs the ranks."""
-
-    def register_signal_handlers(self) -> None:
-        if self.trainer.state.fn == "fit":
-            self._original_handlers = self._get_current_signal_handlers()
-        else:
-            super().register_signal_handlers()

@@ -3,7 +3,6 @@
 import base64
 import io
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,30 +15,31 @@ from vl_lightning.errors import RowError
 from vl_lightning.files import write_json
 from vl_lightning.heads import TemporalGrounding
 from vl_lightning.metrics import parse_spans
-from vl_lightning.training.predictions import boxes_in_pixels
-from vl_lightning.training.results import RowResult, mean_losses
+from vl_lightning.metrics.predictions import boxes_in_pixels
+from vl_lightning.training.row_scores import RowScore, means
+from vl_lightning.training.run import Run
 
 _ROWS, _MEDIA, _FRAMES, _SIDE = 24, 4, 6, 384
 
 
-def write_gallery(path: Path, step: int, rows: list[RowResult], dataset: Dataset, module: Any) -> None:
-    def loss(row: RowResult) -> float | None:
-        return mean_losses([row], module.recipe.heads).get("loss")
+def write_gallery(run: Run, rows: list[RowScore], dataset: Dataset) -> None:
+    def loss(row: RowScore) -> float | None:
+        return means([row]).get("loss")
 
-    def badness(row: RowResult) -> tuple[float, float]:
-        return module.scorer.badness(row.scored_answer) if row.scored_answer else 0.0, loss(row) or 0.0
+    def badness(row: RowScore) -> tuple[float, float]:
+        return run.settings.scorer.badness(row.scored_answer) if row.scored_answer else 0.0, loss(row) or 0.0
 
     entries = []
     for row in sorted((row for row in rows if row.exchange), key=badness, reverse=True)[:_ROWS]:
         try:
-            entries.append(_entry(row, dataset, module) | {"loss": loss(row)})
+            entries.append(_entry(row, dataset, run) | {"loss": loss(row)})
         except RowError:
             continue  # its file broke a moment ago; the next pass over the data reports that
     if entries:
-        write_json(path, {"step": step, "total": len(rows), "rows": entries})
+        write_json(run.folder.gallery, {"step": run.step, "total": len(rows), "rows": entries})
 
 
-def _entry(row: RowResult, dataset: Dataset, module: Any) -> dict[str, Any]:
+def _entry(row: RowScore, dataset: Dataset, run: Run) -> dict[str, Any]:
     sample, exchange, answer = dataset.sample(row.number), row.exchange, row.scored_answer
     assert sample.row is not None and exchange is not None
     parts = sorted(sample.row.media, key=lambda part: isinstance(part, Video))[:_MEDIA]  # boxes go on picture 0
@@ -55,13 +55,11 @@ def _entry(row: RowResult, dataset: Dataset, module: Any) -> dict[str, Any]:
             for box in boxes_in_pixels(text, exchange)
         ]
 
-    grounded = [name for name, head in module.recipe.heads.items() if isinstance(head, TemporalGrounding)]
+    grounded = [name for name, head in run.tuning.heads.items() if isinstance(head, TemporalGrounding)]
     spans = [span[:2] for name in grounded for span in row.head_predictions[name][: max(1, len(exchange.spans))]]
     video = next((part for part in parts if isinstance(part, Video)), None)
-    scores = module.scorer.row_scores(answer) if answer else {}
-    for name, target in row.targets.items():
-        own = module.network.heads[name].score(row.head_predictions[name], target)
-        scores |= {f"{name}/{metric}": float(value) for metric, value in own.items()}
+    scores = run.settings.scorer.row_scores(answer) if answer else {}
+    scores |= run.network.heads.scores(row.head_predictions, row.targets)
     return {
         "where": dataset.where(row.number),
         "id": exchange.id,

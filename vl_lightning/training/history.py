@@ -2,7 +2,6 @@
 
 import csv
 import io
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -10,6 +9,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from vl_lightning.errors import UserError
 from vl_lightning.files import atomic_file, read_json, write_json
+from vl_lightning.run_folder import RunFolder
 
 
 def flush_loggers(trainer: Trainer) -> None:
@@ -20,19 +20,19 @@ def flush_loggers(trainer: Trainer) -> None:
 
 
 class History:
-    """Use it on rank 0 only. With `resumed_at`, later lines are dropped: those steps will be taken again."""
+    """Use it on rank 0 only."""
 
-    _last: dict[str, Any]
-    _size: int
-
-    def __init__(self, trainer: Trainer, resumed_at: int | None = None) -> None:
-        self.trainer, self.path = trainer, Path(trainer.default_root_dir) / "metrics.csv"
-        lines = self._read()
+    def __init__(self, trainer: Trainer) -> None:
+        folder = RunFolder(trainer.default_root_dir)
+        self.trainer, self.path, self._record = trainer, folder.metrics, folder.logged_steps
         self._sent: dict[str, int] = {}
-        if resumed_at is not None:
-            self._sent = self._furthest_steps(lines, resumed_at)
-            lines = {step: line for step, line in lines.items() if 0 < resumed_at >= step}
-        self._write(lines)
+        self._write(self._read())
+
+    def rewind(self, step: int) -> None:
+        """Drops the lines after the step that a fit starts from: those steps will be taken again."""
+        lines = self._read()
+        self._sent = self._furthest_steps(lines, step)
+        self._write({number: line for number, line in lines.items() if step and number <= step})
 
     def log(self, step: int, values: dict[str, Any], to_loggers: bool) -> None:
         try:
@@ -47,7 +47,7 @@ class History:
 
     def _furthest_steps(self, lines: dict[int, dict[str, Any]], resumed_at: int) -> dict[str, int]:
         """For each metric, the last step that any attempt at this run has logged."""
-        record = self.path.with_name(".logged.json")
+        record = self._record
         if not resumed_at or all(isinstance(logger, TensorBoardLogger) for logger in self.trainer.loggers):
             record.unlink(missing_ok=True)
             return {}
@@ -56,6 +56,22 @@ class History:
             steps |= {name: max(step, steps.get(name, -1)) for name in line}
         write_json(record, steps)  # the lines that tell this are about to be dropped
         return steps
+
+    def _read(self) -> dict[int, dict[str, Any]]:
+        text = self.path.read_text(encoding="utf-8", errors="replace") if self.path.is_file() else ""
+        whole_lines = text[: text.rfind("\n") + 1].replace("\0", "")
+        lines = [line for line in csv.DictReader(io.StringIO(whole_lines)) if (line.get("step") or "").isdigit()]
+        return {int(line["step"]): {key: value for key, value in line.items() if key and value} for line in lines}
+
+    def _write(self, lines: dict[int, dict[str, Any]]) -> None:
+        self._columns = list(dict.fromkeys(["step", *(column for line in lines.values() for column in line)]))
+        self._last: dict[str, Any] = {"step": -1}
+        with atomic_file(self.path) as draft, draft.open("wb") as file:
+            file.write(self._line(self._columns))
+            for step in sorted(lines):
+                self._last, self._last_offset = lines[step] | {"step": step}, file.tell()
+                file.write(self._line([self._last.get(column, "") for column in self._columns]))
+            self._size: int = file.tell()
 
     def _add(self, step: int, values: dict[str, Any]) -> None:
         is_as_left = self.path.is_file() and self.path.stat().st_size == self._size  # `validate` writes here too
@@ -70,22 +86,6 @@ class History:
                 file.seek(self._last_offset)
                 file.write(self._line([self._last.get(column, "") for column in self._columns]))
                 self._size = file.truncate()
-
-    def _read(self) -> dict[int, dict[str, Any]]:
-        text = self.path.read_text(encoding="utf-8", errors="replace") if self.path.is_file() else ""
-        whole_lines = text[: text.rfind("\n") + 1].replace("\0", "")
-        lines = [line for line in csv.DictReader(io.StringIO(whole_lines)) if (line.get("step") or "").isdigit()]
-        return {int(line["step"]): {key: value for key, value in line.items() if key and value} for line in lines}
-
-    def _write(self, lines: dict[int, dict[str, Any]]) -> None:
-        self._columns = list(dict.fromkeys(["step", *(column for line in lines.values() for column in line)]))
-        self._last = {"step": -1}
-        with atomic_file(self.path) as draft, draft.open("wb") as file:
-            file.write(self._line(self._columns))
-            for step in sorted(lines):
-                self._last, self._last_offset = lines[step] | {"step": step}, file.tell()
-                file.write(self._line([self._last.get(column, "") for column in self._columns]))
-            self._size = file.tell()
 
     @staticmethod
     def _line(cells: list[Any]) -> bytes:

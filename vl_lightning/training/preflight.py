@@ -1,15 +1,13 @@
 """Refuses combinations that cannot work, before the weights load."""
 
-from pathlib import Path
-from typing import Any
-
 import torch
 from lightning.pytorch import Trainer
 
 from vl_lightning.errors import did_you_mean, require
-from vl_lightning.model.adapter import DESCRIPTION
-from vl_lightning.optim import Schedule
-from vl_lightning.strategies.placement import placement_of
+from vl_lightning.objectives import SFT
+from vl_lightning.training.run import Run
+from vl_lightning.tuning.adapter import DESCRIPTION
+from vl_lightning.tuning.schedule import Schedule
 
 _BASE_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -23,56 +21,58 @@ def base_dtype(trainer: Trainer) -> torch.dtype:
     return _BASE_DTYPES[trainer.precision]
 
 
-def check_setup(module: Any, trainer: Trainer, stage: str) -> None:
-    base_dtype(trainer)
-    data = getattr(trainer, "datamodule", None)
-    require(hasattr(data, "attach"), "A VLModule takes its data from a VLDataModule: trainer.fit(module, datamodule).")
-    recipe, spec, placement = module.recipe, module.spec, placement_of(trainer.strategy)
-    tuning = recipe.tuning
+def check_setup(run: Run) -> None:
+    base_dtype(run.trainer)
+    tuning, spec, placement, settings = run.tuning, run.tuning.spec, run.placement, run.settings
+    targets = tuning.targets
     if not spec.random_weights:
         spec.weight_files()
     require(
-        not (recipe.quantization and placement.shards_optimizer),
+        not (tuning.quantization and placement.shards_optimizer),
         "Quantized weights cannot be used with ZeRO or FSDP. Use trainer.strategy ddp, or remove model.quantization.",
     )
     require(
-        "bitsandbytes" not in module.optimizer_options.name.replace("8bit", "bitsandbytes")
-        or not placement.shards_optimizer,
+        "bitsandbytes" not in settings.optimizer.name.replace("8bit", "bitsandbytes") or not placement.shards_optimizer,
         "8-bit optimizer state cannot be sharded. Use model.optimizer.name adamw, or trainer.strategy ddp.",
     )
     require(
-        placement.can_resize or max(recipe.token_pieces, default=0) < spec.config.text_config.vocab_size,
+        placement.can_resize or max(tuning.token_pieces, default=0) < spec.config.text_config.vocab_size,
         "The new tokens do not fit in the embedding's spare rows, and FSDP cannot enlarge it. Use ZeRO-3, or fewer.",
     )
     require(
-        not module.router_loss_weight or spec.family.moe,
+        not settings.router_loss_weight or spec.family.moe,
         f"model.router_loss_weight is set, but {spec.name} has no router.",
     )
-    if stage != "fit":
+    if run.stage != "fit":
         return
     require(
-        tuning.lora or tuning.full_modules or tuning.full_tensors or tuning.token_ids or recipe.heads,
+        targets.lora or targets.full_modules or targets.full_tensors or targets.token_ids or tuning.heads,
         "Nothing is set to train.",
     )
-    Schedule(module.scheduler_options, module.data.pace.total_steps)
+    Schedule(settings.scheduler, run.data.pace.total_steps)
     require(
-        module.data.has("val") or not module.score_untuned, "model.score_untuned needs data.val or data.val_fraction."
+        run.data.has("val") or not settings.score_untuned, "model.score_untuned needs data.val or data.val_fraction."
     )
-    if module.scheduler_options.name == "plateau":
-        check_monitor(module, module.scheduler_options.monitor, "model.scheduler.monitor")
-    result = Path(trainer.default_root_dir) / "adapter"
+    if settings.scheduler.name == "plateau":
+        _check_monitor(run, settings.scheduler.monitor, "model.scheduler.monitor")
+    if run.checkpointing and run.checkpointing.monitor:
+        _check_monitor(run, run.checkpointing.monitor, "checkpoint.monitor")
+    result = run.folder.result
     require(
         not result.exists() or (result / DESCRIPTION).is_file(),
         f"The result would replace {result}, which no run wrote. Move it, or set trainer.default_root_dir.",
     )
 
 
-def check_monitor(module: Any, metric: str, key: str) -> None:
-    """A head's own scores are known only once it has given some."""
-    require(module.data.has("val"), f"{key} needs data.val or data.val_fraction.")
-    prefixes = ["val/", *(f"val/{name}/" for name in module.data.dataset("val").source_names)]
-    known = [prefix + name for prefix in prefixes for name in ("loss", "token_accuracy", *module.scorer.names)]
-    of_heads = tuple(f"{prefix}{head}/" for prefix in prefixes for head in module.recipe.heads)
+def _check_monitor(run: Run, metric: str, key: str) -> None:
+    """The scores of a head, a user's objective or a `score_by` are known only once there are some."""
+    require(run.data.has("val"), f"{key} needs data.val or data.val_fraction.")
+    sources = run.data.sources["val"] or run.data.sources["train"]
+    if not isinstance(run.settings.objective, SFT) or any(source.score_by for source in sources):
+        return
+    prefixes = ["val/", *(f"val/{name}/" for name in run.data.dataset("val").source_names)]
+    known = [prefix + name for prefix in prefixes for name in ("loss", "token_accuracy", *run.settings.scorer.names)]
+    of_heads = tuple(f"{prefix}{head}/" for prefix in prefixes for head in run.tuning.heads)
     require(
         metric in known or metric.startswith(of_heads),
         f"{key} is {metric!r}, which this run does not log.{did_you_mean(metric, known)} Add it to model.metrics, "

@@ -5,22 +5,25 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
-
+from vl_lightning.batching.summary import problem_list
 from vl_lightning.console import say
-from vl_lightning.data.summary import problem_list
+from vl_lightning.datamodule import VLDataModule
 from vl_lightning.errors import require
 from vl_lightning.files import atomic_file
 from vl_lightning.pack import Problem
 
+STATE_KEY = "Skips"  # among the callbacks in a checkpoint's state.json
 
-class Skips(Callback):
-    def __init__(self) -> None:
+
+class Skips:
+    """`path` is None on the ranks that do not write."""
+
+    def __init__(self, data: VLDataModule, stage: str, path: Path | None) -> None:
+        self._data, self._splits, self._path = data, data.splits(stage), path
         self._broken: dict[str, dict[int, Problem]] = {}
 
-    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
-        self._data, self._is_writer = module.data, trainer.is_global_zero
-        self._path, self._splits = Path(trainer.default_root_dir) / "skipped.jsonl", self._data.splits(stage)
+    def announce(self) -> None:
+        """Lists the rows that the index found to be bad."""
         self._write()
         for split in self._splits:
             if count := len(self._data.dataset(split).problems):
@@ -41,7 +44,7 @@ class Skips(Callback):
         require(
             len(known) <= limit,
             f"{len(known)} rows of data.{split} broke in mid-run, and the limit is {limit} (data.max_skipped, or a "
-            f"quarter of the rows). See {self._path}; `vl-lightning check --deep` finds all such rows.",
+            f"quarter of the rows). `vl-lightning check --deep` finds all such rows.",
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -55,7 +58,7 @@ class Skips(Callback):
 
     def _write(self) -> None:
         """Keeps the lines of splits that other commands listed."""
-        if not self._is_writer:
+        if self._path is None:
             return
         old = self._path.read_text(encoding="utf-8", errors="replace").splitlines(True) if self._path.is_file() else []
         ours = tuple(json.dumps({"split": split})[:-1] for split in self._splits)

@@ -1,20 +1,22 @@
-"""Arrow files, memory-mapped. Parquet and compressed Arrow are converted to plain Arrow once."""
+"""Arrow streams, which `datasets` writes, memory-mapped. Parquet and Feather are converted to one, once."""
 
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet
+import pyarrow.dataset
 
 from vl_lightning.data import limits
 from vl_lightning.data.containers.table import Table
 from vl_lightning.errors import RowError, UserError
 from vl_lightning.files import atomic_file
 
-_BATCH_BYTES = 16 << 20
+_CONVERTED = {b"PAR1": "parquet", b"ARRO": "feather"}  # by their first bytes
+_FEW_AT_ONCE = {"batch_size": 256, "batch_readahead": 0, "use_threads": False}  # rows may hold images
 _READ_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError, KeyError)
 
 
@@ -22,11 +24,13 @@ class ArrowTable(Table):
     def __init__(self, path: Path, name: str, folder: Path | None, cache: Path) -> None:
         super().__init__(path, name, folder)
         self._path = cache.absolute() / "tables" / f"{self.fingerprint}.arrow"
-        if not self._path.exists():
-            if _can_be_mapped(path, name):
-                self._path = path.resolve()
-            else:
-                write_arrow(_batches(path, name), self._path)
+        with path.open("rb") as file:
+            form = _CONVERTED.get(file.read(4))
+        if form is None:
+            self._path = path.resolve()
+        elif not self._path.exists():
+            with _reading(name):
+                write_arrow(pyarrow.dataset.dataset(path, format=form).to_batches(**_FEW_AT_ONCE), self._path)
         self._mapped: list[pa.RecordBatch] | None = None
         self._validated: set[int] = set()
         batches = self._record_batches()
@@ -62,7 +66,9 @@ class ArrowTable(Table):
 
     def _record_batches(self) -> list[pa.RecordBatch]:
         if self._mapped is None:
-            self._mapped = list(_batches(self._path, self.name))
+            # The mapping outlives the file, so a table costs no descriptor.
+            with _reading(self.name), pa.memory_map(str(self._path)) as file:
+                self._mapped = list(pa.ipc.open_stream(file.read_buffer()))
         return self._mapped
 
 
@@ -77,43 +83,14 @@ def write_arrow(batches: Iterable[pa.RecordBatch], path: Path) -> None:
                 raise UserError(f"The table cannot be stored as Arrow ({error}). Flatten its rows.") from None
 
 
-def _map(path: Path) -> pa.Buffer:
-    with pa.memory_map(str(path)) as file:  # The mapping outlives the file, so a shard costs no descriptor.
-        return file.read_buffer()
-
-
-def _batches(path: Path, name: str, content: pa.Buffer | None = None) -> Iterator[pa.RecordBatch]:
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
     try:
-        content = _map(path) if content is None else content
-        if content[:4].to_pybytes() == b"PAR1":
-            yield from _parquet_batches(path)
-        elif content[:6].to_pybytes() == b"ARROW1":
-            reader = pa.ipc.open_file(content)
-            yield from map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            yield from pa.ipc.open_stream(content)
+        yield
     except _READ_ERRORS as error:
+        if isinstance(error, UserError) or getattr(error, "errno", None):  # such as a full cache
+            raise
         raise UserError(f"{name} is damaged or cut short ({error}). Write or download it again.") from None
-
-
-def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
-    with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        size = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
-        rows = _BATCH_BYTES * file.metadata.num_rows // max(size, 1)
-        yield from file.iter_batches(batch_size=min(max(rows, 1), 4096), use_threads=False)
-
-
-def _can_be_mapped(path: Path, name: str) -> bool:
-    """Whether the values are read from where they lie in the file, as they are unless it is compressed."""
-    content = _map(path)
-    batch = next((batch for batch in _batches(path, name, content) if batch.num_rows), None)
-    if batch is None:
-        return False
-    try:
-        buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer and buffer.size]
-    except _READ_ERRORS:
-        return False
-    return all(0 <= buffer.address - content.address < content.size for buffer in buffers)
 
 
 def _parse_json_values(value: Any, kind: pa.DataType) -> Any:

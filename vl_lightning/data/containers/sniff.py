@@ -1,6 +1,6 @@
 """Telling a file's encoding and form from its first bytes, since names often mislead."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
@@ -9,12 +9,6 @@ from vl_lightning.errors import UserError
 
 _HEAD_BYTES = 1 << 16
 _JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9", b"\xd0\xcf\x11\xe0")
 _FORMS = "Use JSON, JSON Lines, CSV, TSV, Parquet or Arrow"
 
@@ -32,12 +26,7 @@ def read_head(path: Path) -> tuple[str, str]:
         raise UserError(f"{path} is a compressed file or a workbook. Unpack it, or save the sheet as CSV in UTF-8.")
     if raw.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer. Fetch the real file with `git lfs pull`.")
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and len(raw) >= 4:  # Without a mark, UTF-16 shows in ASCII's zero bytes.
-        if raw[1] == raw[3] == 0 and raw[0]:
-            encoding = "utf-16-le"
-        elif raw[0] == raw[2] == 0 and raw[1]:
-            encoding = "utf-16-be"
+    encoding = json.detect_encoding(raw)
     return encoding, raw.decode(encoding, errors="replace")
 
 

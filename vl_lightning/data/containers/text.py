@@ -28,7 +28,7 @@ class TextTable(Table):
         encoding, head = sniff.read_head(path)
         form = sniff.text_form(path, head)
         stem = cache.absolute() / "tables" / digest(self.fingerprint, form, columns if form == "csv" else None)
-        in_place = form == "jsonl" and encoding == "utf-8-sig" and ("\n" in head or "\r" not in head)
+        in_place = form == "jsonl" and encoding.startswith("utf-8") and ("\n" in head or "\r" not in head)
         index, data = stem.with_suffix(".index"), path.resolve() if in_place else stem.with_suffix(".jsonl")
         if not (index.exists() and data.exists()):
             with atomic_file(index) as draft, draft.open("wb") as entries:
@@ -119,7 +119,7 @@ def _scan_lines(path: Path) -> Iterator[bytes]:
 
 def _rows(path: Path, name: str, encoding: str, form: str, columns: Mapping[str, str]) -> Rows:
     # Bytes that are not UTF-8 pass through, so that only their rows are refused.
-    with path.open(encoding=encoding, errors="surrogateescape" if encoding == "utf-8-sig" else "strict") as file:
+    with path.open(encoding=encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "strict") as file:
         try:
             if form == "csv":
                 yield from csv_rows(file, name, columns)

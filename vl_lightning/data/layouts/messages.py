@@ -141,7 +141,7 @@ def _part(part: Record, locator: Locator) -> Part | Slot:
     if kind is None:
         raise wrong("a content part", part, "of type text, image, image_url or video")
     if kind == "audio":
-        raise RowError("audio file", brief(part), "Qwen-VL takes images and videos only; remove it.")
+        raise RowError("audio file", brief(part), "The model takes images and videos only; remove it.")
     if kind == "text":
         if (text := first(part, ("text", "value"))) is None:
             raise wrong("a text part", part, "an object with `text`")

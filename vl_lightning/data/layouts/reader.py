@@ -8,6 +8,7 @@ from vl_lightning.data.layouts.flat import read_answers, read_flat, read_pairs
 from vl_lightning.data.layouts.locate import Locator
 from vl_lightning.data.layouts.messages import Draft, read_messages, read_tools
 from vl_lightning.data.layouts.tags import finish, place_media, place_objects
+from vl_lightning.data.layouts.templates import filled, text_at
 from vl_lightning.data.layouts.temporal import Span, is_temporal, read_spans, read_temporal
 from vl_lightning.data.layouts.values import Record, as_text, first
 from vl_lightning.data.limits import brief
@@ -32,11 +33,13 @@ class RowReader:
         # A mapped column wins over the record's own keys of the same meaning.
         self._hidden = {*self._columns, *map(keys.plain, self._columns.values())}
         self._hidden.update(key for group in keys.GROUPS if self._columns.keys() & group for key in group)
+        self._source = source
         self._locator = Locator(source.media_root, folder, allow_urls)
 
     def __call__(self, record: Record) -> Row:
         notes: list[str] = []
         known = self._under_our_keys(record, notes)
+        self._apply_templates(record, known)
         media, answers = self._media(known), read_answers(known)
         spans: tuple[Span, ...] = ()
         if (messages := first(known, keys.CHAT)) is not None:
@@ -71,6 +74,7 @@ class RowReader:
             spans=spans,
             fields=record,
             notes=tuple(notes),
+            group=text_at(record, score_by, "score_by").strip() if (score_by := self._source.score_by) else None,
         )
 
     def _under_our_keys(self, record: Record, notes: list[str]) -> Record:
@@ -87,10 +91,27 @@ class RowReader:
                 notes.append(COLUMN_ABSENT)
         return known
 
+    def _apply_templates(self, record: Record, known: Record) -> None:
+        source = self._source
+        chat = next((key for key in (*keys.CHAT, "texts") if key in known), None)
+        for setting, template, replaced in [
+            ("prompt", source.prompt, keys.QUESTION),
+            ("answer", source.answer, keys.ANSWER),
+            ("system", source.system, ("system",)),
+        ]:
+            if template is None:
+                continue
+            if chat and setting != "system":
+                detail = f"the row has `{chat}`, and the source's `{setting}` is for rows without turns"
+                raise RowError("template on a chat", detail, f"Remove `{setting}`, or put such rows in another source.")
+            for key in replaced:
+                known.pop(key, None)
+            known[replaced[0]] = filled(template, record, setting)
+
     def _media(self, known: Record) -> dict[str, list[Any]]:
         if known.get("audios") or known.get("audio"):
             detail = brief(known.get("audios") or known["audio"])
-            raise RowError("audio file", detail, "Qwen-VL takes images and videos only; remove it.")
+            raise RowError("audio file", detail, "The model takes images and videos only; remove it.")
         media: dict[str, list[Any]] = {}
         for kind, names, read in (
             ("image", keys.IMAGES, self._locator.images),

@@ -5,11 +5,9 @@ import io
 import os
 import stat
 import time
-import urllib.error
-import urllib.parse
-import urllib.request
-from http.client import HTTPException
 from typing import BinaryIO
+
+import httpx
 
 from vl_lightning.data import limits
 from vl_lightning.errors import RowError
@@ -61,7 +59,7 @@ def unknown_format(source: str | bytes, head: bytes, kind: str, formats: str) ->
 
 
 def audio(source: str | bytes) -> RowError:
-    return RowError("audio file", name_of(source), "Qwen-VL takes images and videos only; remove it.")
+    return RowError("audio file", name_of(source), "The model takes images and videos only; remove it.")
 
 
 def _empty(source: str | bytes) -> RowError:
@@ -70,34 +68,16 @@ def _empty(source: str | bytes) -> RowError:
 
 @functools.lru_cache(maxsize=1)  # A load follows its probe.
 def _download(url: str) -> bytes:
-    # Without the default FTP and file handlers, so that a redirect cannot leave HTTP.
-    opener = urllib.request.OpenerDirector()
-    for handler in (
-        urllib.request.ProxyHandler,
-        urllib.request.HTTPHandler,
-        urllib.request.HTTPSHandler,
-        urllib.request.HTTPRedirectHandler,
-        urllib.request.HTTPDefaultErrorHandler,
-        urllib.request.HTTPErrorProcessor,
-        urllib.request.UnknownHandler,
-    ):
-        opener.add_handler(handler())
-    quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]", errors="replace")
-    deadline = time.monotonic() + limits.MAX_DOWNLOAD_SECONDS
-    content = bytearray()
+    deadline, content = time.monotonic() + limits.MAX_DOWNLOAD_SECONDS, bytearray()
     try:
-        request = urllib.request.Request(quoted, headers={"User-Agent": "vl-lightning"})
-        with opener.open(request, timeout=limits.MAX_SILENT_SECONDS) as response:
-            while block := response.read1(1 << 20):
+        with httpx.stream("GET", url, follow_redirects=True, timeout=limits.MAX_SILENT_SECONDS) as response:
+            for block in response.raise_for_status().iter_bytes():
                 content += block
-                if len(content) + (response.length or 0) > limits.MAX_DOWNLOAD_BYTES:
+                if len(content) > limits.MAX_DOWNLOAD_BYTES:
                     raise ValueError(f"over the limit of {limits.MAX_DOWNLOAD_BYTES:,} bytes")
                 if time.monotonic() > deadline:
-                    raise TimeoutError(f"not done after {limits.MAX_DOWNLOAD_SECONDS:g} seconds")
-            if response.length:
-                raise ConnectionError("the connection closed early")
-    except (OSError, ValueError, OverflowError, HTTPException) as error:
-        if isinstance(error, urllib.error.HTTPError):
-            error.close()
-        raise RowError("download failed", f"{name_of(url)} ({error})", "Download it and give its path.") from None
+                    raise ValueError(f"not done after {limits.MAX_DOWNLOAD_SECONDS:g} seconds")
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise RowError("download failed", f"{name_of(url)} ({cause})", "Download it and give its path.") from None
     return bytes(content)

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import PIL.Image
-from PIL.Image import Transpose
+import PIL.ImageOps
+from PIL.ExifTags import Base
 
 from vl_lightning.data import limits
 from vl_lightning.data.media.access import name_of, open_source, truncated, unknown_format
@@ -17,16 +18,6 @@ from vl_lightning.errors import RowError
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "JPEG2000", "AVIF")
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "GIF": b"\x00;"}
 _TAIL_BYTES = 4096
-_ORIENTATION_TAG = 0x0112
-_UPRIGHT = {
-    2: Transpose.FLIP_LEFT_RIGHT,
-    3: Transpose.ROTATE_180,
-    4: Transpose.FLIP_TOP_BOTTOM,
-    5: Transpose.TRANSPOSE,
-    6: Transpose.ROTATE_270,
-    7: Transpose.TRANSVERSE,
-    8: Transpose.ROTATE_90,
-}
 
 
 def probe_image(image: Image) -> tuple[int, int]:
@@ -35,16 +26,17 @@ def probe_image(image: Image) -> tuple[int, int]:
         # Opening a WebP file has already checked its length.
         if picture.format != "WEBP" and not tail.endswith(_END_MARKERS.get(picture.format or "", ())):
             picture.load()
-        sideways = _orientation(picture, tail) >= 5
+        sideways = _orientation(picture, tail) in (5, 6, 7, 8)
         return (picture.height, picture.width) if sideways else picture.size
 
 
 def load_image(image: Image) -> np.ndarray:
     """The upright pixels, (height, width, 3) uint8, with transparency on white."""
     with _opened(image.source) as (picture, tail):
-        orientation = _orientation(picture, tail)
-        rgb = _to_rgb(picture)
-        return np.array(rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb)
+        orientation, rgb = _orientation(picture, tail), _to_rgb(picture).copy()
+        rgb.info = {}  # Pillow would write the other tags anew, and fail on damaged ones
+        rgb.getexif()[Base.Orientation] = orientation
+        return np.array(PIL.ImageOps.exif_transpose(rgb))
 
 
 @contextmanager
@@ -77,13 +69,9 @@ def _orientation(picture: PIL.Image.Image, tail: bytes) -> int:
         return 1
     if picture.format == "PNG" and b"eXIf" in tail:  # The chunk may follow the pixels.
         picture.load()
-    if "exif" not in picture.info:
-        return 1
     try:
-        exif = PIL.Image.Exif()
-        exif.load(picture.info["exif"])
-        value = exif.get(_ORIENTATION_TAG)
-        return int(value) if value in _UPRIGHT else 1
+        # PNG's own method would decode every picture, to look for a chunk there.
+        return PIL.Image.Image.getexif(picture).get(Base.Orientation, 1)
     except Exception:  # Viewers show a picture with damaged metadata as it is stored.
         return 1
 

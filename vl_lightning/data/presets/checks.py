@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from vl_lightning.data.sample import Geometry, Sample
+from vl_lightning.data.frontend import Frontend
+from vl_lightning.data.sample import Sample
 from vl_lightning.errors import RowError
 from vl_lightning.pack import IGNORE
 
@@ -11,33 +12,30 @@ def bad_preset(detail: str) -> RowError:
     return RowError("bad preset row", detail, "Make the preset again with this model's processor.")
 
 
-def checked(sample: Sample, geometry: Geometry) -> Sample:
+def checked(sample: Sample, frontend: Frontend) -> Sample:
     ids, labels = sample.input_ids, sample.labels
     if len(ids) != len(labels):
         raise bad_preset(f"it has {len(ids)} tokens and {len(labels)} labels")
     if not sample.label_count:
         raise RowError("nothing to learn", "all its labels are -100", "Label the answer, or remove the row.")
     for values in (ids, labels[labels != IGNORE]):
-        if values.min() < 0 or values.max() >= geometry.vocab_size:
-            raise bad_preset(f"it has ids outside the model's vocabulary of {geometry.vocab_size}")
-    if any(
-        min(item.grid) < 1 or item.grid[1] % geometry.merge or item.grid[2] % geometry.merge for item in sample.media
-    ):
-        raise bad_preset(f"a grid's height or width is no positive multiple of {geometry.merge}")
-    if any(not item.is_video and item.grid[0] > 1 for item in sample.media):
-        raise bad_preset("an image's grid has several steps in time")
+        if values.min() < 0 or values.max() >= frontend.vocab_size:
+            raise bad_preset(f"it has ids outside the model's vocabulary of {frontend.vocab_size}")
+    for item in sample.media:
+        if fault := "it is empty" if min(item.grid) < 1 else frontend.grid_fault(item.grid, item.is_video):
+            raise bad_preset(f"a grid is {list(item.grid)}; {fault}")
     if not all(0 < item.seconds_per_step < 1e6 for item in sample.media):
         raise bad_preset("a video's seconds per step are no positive number")
     if sample.weights is not None and not (np.isfinite(sample.weights) & (sample.weights >= 0)).all():
         raise bad_preset("a loss weight is negative or not finite")
-    positions = geometry.media_positions(ids)
+    positions = frontend.media_positions(ids)
     placeholders = ids[positions]
-    counts = [geometry.tokens(item.grid) for item in sample.media]
-    kinds = [geometry.video_id if item.is_video else geometry.image_id for item in sample.media]
+    counts = [frontend.tokens(item.grid) for item in sample.media]
+    kinds = [frontend.video_id if item.is_video else frontend.image_id for item in sample.media]
     if sum(counts) != len(placeholders) or (np.repeat(kinds, np.array(counts, int)) != placeholders).any():
         raise bad_preset(f"its {len(placeholders)} media placeholders do not match its grids, which need {sum(counts)}")
     for item, places in zip(sample.media, np.split(positions, np.cumsum(counts, dtype=int)), strict=False):
-        runs = places.reshape(item.grid[0] if geometry.family.video_time == "stamps" else 1, -1)
+        runs = places.reshape(frontend.runs(item.grid), -1)
         if (np.diff(runs) != 1).any():
             raise bad_preset("other tokens stand among the placeholders of one image or video")
     labelled = np.flatnonzero(labels[1:] != IGNORE)

@@ -12,11 +12,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.presets.checks import bad_preset, checked
-from vl_lightning.data.sample import Geometry, Media, Sample
-from vl_lightning.data.vision import file_stamp
+from vl_lightning.data.sample import Media, Sample
 from vl_lightning.errors import UserError, require
-from vl_lightning.files import atomic_file, digest
+from vl_lightning.files import atomic_file, digest, file_stamp
 from vl_lightning.pack import normalize
 
 FORMAT_VERSION = 1
@@ -24,7 +24,7 @@ _TABLES = dict.fromkeys(("input_ids", "labels", "row_lengths", "row_media", "row
 _TABLES |= {"weights": torch.float32, "seconds_per_step": torch.float64}
 
 
-def write_preset(samples: Iterable[Sample], path: Path, geometry: Geometry) -> int:
+def write_preset(samples: Iterable[Sample], path: Path, frontend: Frontend) -> int:
     """Returns the number of rows. Pixels pass through a scratch file, so they need not fit in memory."""
     media: dict[str, tuple[int, Media]] = {}
     ids, labels, weights, row_media = [], [], [], []
@@ -52,10 +52,10 @@ def write_preset(samples: Iterable[Sample], path: Path, geometry: Geometry) -> i
             with scratch.open("wb") as file:
                 for item in items:
                     file.write((item.load() if stats else normalize(item.load(), item.stats)).numpy().tobytes())
-            size = sum(math.prod(item.grid) for item in items) * geometry.patch_values
+            size = sum(math.prod(item.grid) for item in items) * frontend.patch_values
             pixels = torch.from_file(str(scratch), size=size, dtype=torch.uint8 if stats else torch.float32)
             metadata = {"vl_lightning_preset": str(FORMAT_VERSION), "pixel_stats": json.dumps(stats)}
-            save_file(tensors | {"pixels": pixels.view(-1, geometry.patch_values)}, draft, metadata)
+            save_file(tensors | {"pixels": pixels.view(-1, frontend.patch_values)}, draft, metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from error
         finally:
@@ -64,9 +64,9 @@ def write_preset(samples: Iterable[Sample], path: Path, geometry: Geometry) -> i
 
 
 class StoredPreset:
-    def __init__(self, path: Path, geometry: Geometry) -> None:
-        self.path, self.geometry = path, geometry
-        self.fingerprint = digest(path.resolve(), file_stamp(str(path)), geometry)
+    def __init__(self, path: Path, frontend: Frontend) -> None:
+        self.path, self.frontend = path, frontend
+        self.fingerprint = digest(path.resolve(), file_stamp(str(path)), frontend)
         try:
             self._open()
         except UserError:
@@ -101,7 +101,7 @@ class StoredPreset:
             raise ValueError("pixel_stats is not three means and three deviations")
         self._pixels = tensors["pixels"]
         require(
-            self._pixels.shape[1] == self.geometry.patch_values,
+            self._pixels.shape[1] == self.frontend.patch_values,
             f"{self.path} was made for a model with another patch size. Write it again for this model.",
         )
         self._ids, self._labels, self._weights, self._row_media, self._media, self._seconds = (
@@ -124,7 +124,7 @@ class StoredPreset:
     def sample(self, number: int) -> Sample:
         tokens = slice(*self._token_bounds[number : number + 2])
         media = [self._item(item) for item in self._row_media[slice(*self._media_bounds[number : number + 2])]]
-        return checked(Sample(self._ids[tokens], self._labels[tokens], media, self._weights[tokens]), self.geometry)
+        return checked(Sample(self._ids[tokens], self._labels[tokens], media, self._weights[tokens]), self.frontend)
 
     def _item(self, number: int) -> Media:
         if not 0 <= number < len(self._media):

@@ -1,1 +1,0 @@
-../vl_lightning/demo/demo_grounding.yaml

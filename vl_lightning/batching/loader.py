@@ -1,0 +1,144 @@
+"""Decodes and packs rows in worker processes."""
+
+import gc
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from vl_lightning.batching.feature_cache import FeatureCache
+from vl_lightning.batching.packing import Packer
+from vl_lightning.batching.sampler import GroupBatchSampler, PackRows
+from vl_lightning.data.dataset import Dataset
+from vl_lightning.data.index import problem_of
+from vl_lightning.data.sample import Sample
+from vl_lightning.errors import RowError, UserError
+from vl_lightning.pack import Batch, Problem
+
+Position = Callable[[], tuple[int, int]]
+"""Gives the epoch to go on with, and the steps of it that are done."""
+
+
+@dataclass
+class BatchMaker:
+    """Maps a pack's row numbers to its batch."""
+
+    dataset: Dataset
+    packer: Packer
+    cache: FeatureCache | None = None
+    to_answer: Callable[[Sample], Sample] | None = None
+    """Given for evaluation: `Encoder.to_answer`."""
+
+    def __getitem__(self, numbers: PackRows) -> Batch:
+        samples, broken = [], {}
+        loaded: dict[str, tuple[Tensor, bool]] = {}
+        for number in numbers:
+            try:
+                sample = self._unchanged_sample(number)
+                for item in sample.media:
+                    if item.key not in loaded:
+                        features = self.cache.get(item.key) if self.cache else None
+                        loaded[item.key] = (item.load(), False) if features is None else (features, True)
+                samples.append((number, self.to_answer(sample) if self.to_answer else sample))
+            except RowError as error:
+                broken[number] = problem_of(error, self.dataset.where(number))
+            except UserError as error:  # raised from here, it would stop one rank and leave the others waiting
+                broken[number] = Problem(f"row {number + 1}", "unreadable data file", str(error), "Run again.")
+        return Batch(self.packer.pack(samples, loaded), numbers.step, broken)
+
+    def _unchanged_sample(self, number: int) -> Sample:
+        sample, indexed = self.dataset.sample(number), self.dataset.columns[number]
+        if (len(sample.input_ids), sample.label_count) != (indexed["tokens"], indexed["labels"]):
+            raise RowError("row changed", "it or its media changed after the run began", "Start the run again.")
+        return sample
+
+
+class PackLoader:
+    """Not a DataLoader itself, so Lightning leaves its sampler alone."""
+
+    def __init__(
+        self, maker: BatchMaker, packs: GroupBatchSampler | Sequence[PackRows], workers: int, pin_memory: bool
+    ) -> None:
+        self.batch_sampler = packs
+        self.seconds_waited = 0.0
+        self._loader: DataLoader[Batch] = DataLoader(
+            maker,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=packs,
+            num_workers=workers,
+            pin_memory=pin_memory,
+            persistent_workers=workers > 0,
+            worker_init_fn=_start_worker,
+        )
+
+    def __len__(self) -> int:
+        return len(self.batch_sampler)
+
+    def __iter__(self) -> Iterator[Batch]:
+        asked = time.perf_counter()
+        # Workers inherit the mask, so a SIGTERM to the whole job cannot end one that is still starting.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            batches = iter(self._loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for batch in batches:
+            self.seconds_waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def close(self) -> None:
+        """Ends the workers. Left to the garbage collector, each would stall some later step for 5 s."""
+        iterator: Any = self._loader._iterator
+        if iterator is not None:
+            iterator._shutdown_workers()
+            self._loader._iterator = None
+
+
+class TrainLoader(PackLoader):
+    batch_sampler: GroupBatchSampler
+
+    def __init__(
+        self, maker: BatchMaker, packs: GroupBatchSampler, workers: int, pin_memory: bool, position: Position
+    ) -> None:
+        super().__init__(maker, packs, workers, pin_memory)
+        self.position = position
+
+    def __iter__(self) -> Iterator[Batch]:
+        self.batch_sampler.set_epoch(*self.position())
+        yield from super().__iter__()
+
+    # The position follows from the trainer's step, so there is nothing to store; these tell Lightning it is resumable.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+def _start_worker(worker: int) -> None:
+    gc.freeze()  # a full collection would write to every object that came from the trainer, and so copy its memory
+    _leave_signals_to_the_trainer()
+
+
+def _leave_signals_to_the_trainer() -> None:
+    """SLURM and the terminal signal every process of a job, but the trainer needs its workers to finish the step."""
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    trainer = os.getppid()
+
+    def obey_only_the_trainer() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != trainer:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=obey_only_the_trainer, daemon=True).start()

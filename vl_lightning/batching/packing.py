@@ -1,0 +1,149 @@
+"""Samples -> Pack: rows end to end, with each common prefix and each image or video once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vl_lightning.data.frontend import Frontend
+from vl_lightning.data.sample import Media, Sample
+from vl_lightning.pack import IGNORE, Pack, PackedMedia, PackedRow, PixelStats, Prompts, Segment, Visibility, normalize
+
+_LEAST_SHARED_TEXT = 32  # a shorter prefix saves less than its separate attention costs
+
+Loaded = Mapping[str, tuple[Tensor, bool]]
+"""By media key: the cached features and True, or the patches and False."""
+
+
+@dataclass
+class _Placed:
+    number: int
+    sample: Sample
+    identity: np.ndarray
+    """(tokens, 1 + axes): the token's id, or for media a negative number of its own, then its positions."""
+    in_pack: np.ndarray = field(init=False)
+
+
+@dataclass
+class Packer:
+    frontend: Frontend
+    share_prefixes: bool = True
+    head_tokens: dict[str, int] = field(default_factory=dict)
+    with_frames: bool = False
+    with_prompts: bool = False
+
+    def pack(self, samples: list[tuple[int, Sample]], loaded: Loaded) -> Pack:
+        """`samples` are (row number, sample); none gives a filler."""
+        media = {item.key: item for _, sample in samples for item in sample.media}
+        sizes = [self.frontend.tokens(item.grid) for item in media.values()]
+        first_source = dict(zip(media, np.cumsum([0, *sizes]).tolist(), strict=False))
+        filler = [(-1, Sample(np.zeros(2, np.int64), np.full(2, IGNORE), []))]
+        rows = [_Placed(number, sample, self._identity(sample, first_source)) for number, sample in samples or filler]
+        if self.share_prefixes:
+            rows.sort(key=lambda row: row.identity.tobytes())  # rows that share the most become neighbours
+        visibility, identity, input_ids = self._lay_out(rows)
+
+        labelled = [np.flatnonzero(row.sample.labels[1:] != IGNORE) + 1 for row in rows]
+        pairs = list(zip(rows, labelled, strict=True))
+        label_positions = np.concatenate([row.in_pack[places - 1] for row, places in pairs])
+        weights = [np.ones(len(at)) if row.sample.weights is None else row.sample.weights[at] for row, at in pairs]
+        packed_rows = [self._packed_row(row, len(places)) for row, places in pairs if samples]
+        read = [label_positions, *([row.end, *row.tokens.values()] for row in packed_rows)]
+        read += [row.frames.flatten().numpy() for row in packed_rows if row.frames is not None]
+        media_positions = np.flatnonzero(identity[:, 0] < 0)
+        pixels, stats = _pixels([item for item in media.values() if not loaded[item.key][1]], loaded)
+        return Pack(
+            input_ids=torch.from_numpy(input_ids),
+            positions=torch.from_numpy(identity[:, 1:].T.copy()),
+            visibility=visibility,
+            rows=packed_rows,
+            media=[
+                PackedMedia(key, item.is_video, item.grid, size, item.seconds_per_step, _features(loaded[key]))
+                for (key, item), size in zip(media.items(), sizes, strict=True)
+            ],
+            pixels=pixels,
+            pixel_stats=stats,
+            media_positions=torch.from_numpy(media_positions),
+            media_sources=torch.from_numpy(-1 - identity[media_positions, 0]),
+            label_positions=torch.from_numpy(label_positions),
+            label_ids=torch.from_numpy(np.concatenate([row.sample.labels[places] for row, places in pairs])),
+            label_weights=torch.from_numpy(np.concatenate(weights)).float(),
+            label_rows=torch.from_numpy(np.repeat(np.arange(len(rows)), [len(places) for places in labelled])),
+            read_positions=torch.from_numpy(np.unique(np.concatenate([[0], *read]))),
+            prompts=_prompts([row.sample for row in rows], list(media)) if self.with_prompts else None,
+        )
+
+    def _identity(self, sample: Sample, first_source: dict[str, int]) -> np.ndarray:
+        content = sample.input_ids.copy()
+        if sample.media:
+            sources = [first_source[item.key] + np.arange(self.frontend.tokens(item.grid)) for item in sample.media]
+            content[self.frontend.media_positions(sample.input_ids)] = -1 - np.concatenate(sources)
+        return np.column_stack([content, self.frontend.positions(sample).T])
+
+    def _lay_out(self, rows: list[_Placed]) -> tuple[Visibility, np.ndarray, np.ndarray]:
+        """Sets each row's `in_pack`. Returns the visibility, and the identity and id of each token in the pack."""
+        segments, identities, ids, length = [], [], [], 0
+        for previous, row in zip([None, *rows], rows, strict=False):
+            shared = _shared_length(previous.identity, row.identity) if previous and self.share_prefixes else 0
+            own = np.arange(length, length + len(row.identity) - shared)
+            row.in_pack = np.concatenate([previous.in_pack[:shared], own]) if previous else own
+            segments.append(Segment(len(own), shared))
+            identities.append(row.identity[shared:])
+            ids.append(row.sample.input_ids[shared:])
+            length += len(own)
+        visibility = Visibility(
+            segments,
+            visible=torch.from_numpy(np.concatenate([row.in_pack for row in rows])),
+            own_bounds=torch.tensor([0, *(segment.length for segment in segments)]).cumsum(0).int(),
+            row_bounds=torch.tensor([0, *(len(row.in_pack) for row in rows)]).cumsum(0).int(),
+        )
+        return visibility, np.concatenate(identities), np.concatenate(ids)
+
+    def _packed_row(self, row: _Placed, labels: int) -> PackedRow:
+        sample = row.sample
+        prompt = sample.input_ids[: sample.prompt_length]
+        found = {token: np.flatnonzero(prompt == token_id) for token, token_id in self.head_tokens.items()}
+        tokens = {token: int(row.in_pack[places[-1]]) for token, places in found.items() if len(places)}
+        end = int(row.in_pack[sample.prompt_length - 1])
+        packed = PackedRow(row.number, labels, sample.targets, end, tokens, exchange=sample.exchange)
+        if not self.with_frames:
+            return packed
+        slots = row.in_pack[self.frontend.media_positions(sample.input_ids)]
+        for item in sample.media:
+            own, slots = np.split(slots, [self.frontend.tokens(item.grid)])
+            if item.is_video:
+                frames = torch.from_numpy(own.reshape(item.grid[0], -1))
+                return replace(packed, frames=frames, times=item.times, interval=item.interval)
+        return packed
+
+
+def _prompts(samples: list[Sample], media_keys: list[str]) -> Prompts:
+    """A filler is its own prompt, since sharded ranks generate together."""
+    prompts = [sample.prompt or (sample.input_ids, []) for sample in samples]
+    input_ids = torch.zeros(len(prompts), max(len(ids) for ids, _ in prompts), dtype=torch.long)
+    attention_mask = torch.zeros_like(input_ids)
+    for place, (ids, _) in enumerate(prompts):
+        input_ids[place, -len(ids) :] = torch.from_numpy(ids)
+        attention_mask[place, -len(ids) :] = 1
+    return Prompts(input_ids, attention_mask, [media_keys.index(item.key) for _, media in prompts for item in media])
+
+
+def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    limit = min(len(first), len(second) - 1)  # every row keeps a token of its own
+    differences = np.flatnonzero((first[:limit] != second[:limit]).any(axis=1))
+    length = int(differences[0]) if len(differences) else limit
+    return length if length >= _LEAST_SHARED_TEXT or (second[:length, 0] < 0).any() else 0
+
+
+def _features(entry: tuple[Tensor, bool]) -> Tensor | None:
+    return entry[0] if entry[1] else None
+
+
+def _pixels(media: list[Media], loaded: Loaded) -> tuple[Tensor | None, PixelStats | None]:
+    if not media:
+        return None, None
+    if all(item.stats == media[0].stats for item in media):
+        return torch.cat([loaded[item.key][0] for item in media]), media[0].stats
+    return torch.cat([normalize(loaded[item.key][0], item.stats) for item in media]), None

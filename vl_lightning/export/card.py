@@ -1,0 +1,76 @@
+"""The model card of a result."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCard, ModelCardData
+
+from vl_lightning.tuning.adapter import Adapter
+
+_LOAD_MERGED = """\
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+model = AutoModelForImageTextToText.from_pretrained(folder)
+processor = AutoProcessor.from_pretrained(folder)"""
+
+_LOAD_ADAPTER = """\
+import vl_lightning
+
+model = vl_lightning.load(folder)"""
+
+
+def write_card(folder: Path, adapter: Adapter, base: str, merged: bool) -> None:
+    """`base` is a Hub id or an absolute folder."""
+    description = adapter.description
+    is_lora = adapter.peft_config is not None
+    is_local = Path(base).is_absolute()  # the Hub refuses a base_model that is not a Hub id
+    data = ModelCardData(
+        base_model=None if is_local else base,
+        base_model_relation=None if is_local else "adapter" if is_lora and not merged else "finetune",
+        library_name="transformers" if merged else "peft" if is_lora else None,
+        pipeline_tag="image-text-to-text",
+        tags=["vl-lightning", *["lora"] * is_lora],
+    )
+    name = _plain(Path(base).name if is_local else base)
+    kind = "A whole model, fine-tuned from" if merged else "A LoRA adapter for" if is_lora else "Trained tensors for"
+    steps = f" It was trained for {description.step} steps with vl_lightning." if description.step else ""
+    parts = [f"# Fine-tuned {name}", f"{kind} {name}.{steps}"]
+    parts += ["## Use", "`folder` is this folder or its Hub id."]
+    parts.append(_fenced(_LOAD_MERGED if merged else _LOAD_ADAPTER, "python"))
+    if description.heads:
+        parts.append("The task heads are in `heads.safetensors`. Only `vl_lightning.load` reads them.")
+    if description.metrics:
+        rows = [f"| {_plain(key)} | {_number(value)} |" for key, value in sorted(description.metrics.items())]
+        parts += ["## Metrics", "\n".join(["| Metric | Value |", "|---|---|", *rows])]
+    if settings := _settings(adapter):
+        parts += ["## Settings", _fenced(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), "yaml")]
+    ModelCard(f"---\n{data.to_yaml()}\n---\n\n" + "\n\n".join(parts) + "\n").save(folder / "README.md")
+
+
+def _settings(adapter: Adapter) -> dict[str, Any]:
+    description, config = adapter.description, adapter.peft_config or {}
+    keys = ("r", "lora_alpha", "lora_dropout", "bias", "use_dora", "use_rslora", "target_modules", "modules_to_save")
+    settings = {
+        "lora": {key: config[key] for key in keys if config.get(key)},
+        "quantization": description.quantization,
+        "new_tokens": list(description.new_tokens),
+        "heads": description.heads,
+        "preprocessing": description.preprocessing,
+    }
+    return {key: value for key, value in (settings | description.settings).items() if value}
+
+
+def _number(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, int | float) else _plain(str(value))
+
+
+def _plain(text: str) -> str:
+    """One line that Markdown shows as it is."""
+    return re.sub(r"([\\`*_\[\]<>|&~#$!:])", r"\\\1", " ".join(text.split()))
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"

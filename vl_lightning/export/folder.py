@@ -1,0 +1,167 @@
+"""Turns an adapter or checkpoint into a folder to serve or share."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock
+from transformers import AutoProcessor, ProcessorMixin
+
+from vl_lightning.data.preprocessing import Preprocessing
+from vl_lightning.errors import UserError, require
+from vl_lightning.export.card import write_card
+from vl_lightning.export.merge import TOKENIZER_CONFIG, adapter_of, extended_tokenizer, merge_into
+from vl_lightning.export.merge_edits import adapter_tensors
+from vl_lightning.export.merge_files import list_tensors
+from vl_lightning.families.family import Family
+from vl_lightning.files import atomic_folder, digest, file_digest, write_json
+from vl_lightning.options import as_options
+from vl_lightning.run_folder import RunFolder
+from vl_lightning.tuning.adapter import HEADS, PEFT_CONFIG, TOKEN_ROWS, WEIGHTS, Adapter, write_description
+from vl_lightning.tuning.spec import ModelSpec, model_folder
+
+_VLLM_DEFAULT_RANK = 16
+
+
+def export(source: Path, out: Path, merge: bool = False, base: str | None = None) -> list[str]:
+    """Writes `out` whole or not at all, and returns notes for the user."""
+    source, out = source.expanduser(), out.expanduser().resolve()
+    require(source.is_dir(), f"There is no folder {source}. Give a run, adapter or checkpoint folder.")
+    if not Adapter.is_at(source) and RunFolder(source).result.is_dir():
+        source = RunFolder(source).result
+    require(
+        Adapter.is_at(source) or not (source / "config.json").is_file(),
+        f"{source} is a whole model already; use it as it is.",
+    )
+    named = Adapter.open(source).description.base
+    require(base or named, f"The adapter in {source} does not name its base model. Give it with --base.")
+    model_folder(base or named, "--base" if base else f"The base model of {source} (--base names another)")
+    spec = ModelSpec(str(source), base=base)
+    try:
+        is_free = not out.exists() or out.is_dir() and not any(out.iterdir())
+        require(is_free, f"{out} exists and is not an empty folder. Give a new folder, or remove it first.")
+        with atomic_folder(out) as draft:
+            return write_result(spec, draft, merge)
+    except UserError:
+        raise
+    except Exception as error:
+        if not isinstance(error, OSError) and "(os error" not in str(error):  # tokenizers raises a bare Exception
+            raise
+        raise UserError(f"Cannot write {out}: {error}. Free some space, or give a folder elsewhere.") from error
+
+
+def merged_base(spec: ModelSpec, folder: Path) -> ModelSpec:
+    """Merges `spec.adapter` into `folder` once, for all ranks and later resumes, to be the base of a new adapter."""
+    require(spec.adapter, f"model.merge_adapter is set, but {spec.name} is not an adapter.")
+    source = digest(spec.fingerprint, file_digest(adapter_of(spec).folder / WEIGHTS))
+    marker = folder / "merged_from.txt"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{folder.name}.lock")):
+        if not folder.exists():
+            with atomic_folder(folder) as draft:
+                write_result(spec, draft, merge=True)
+                (draft / marker.name).write_text(source)
+    require(
+        marker.is_file() and marker.read_text() == source,
+        f"{folder} is not the merge of {adapter_of(spec).folder}. Use another trainer.default_root_dir.",
+    )
+    return ModelSpec(str(folder))
+
+
+def write_result(spec: ModelSpec, folder: Path, merge: bool) -> list[str]:
+    """Fills the empty `folder` with `spec.adapter`, merged or not, and returns notes for the user."""
+    adapter = adapter_of(spec)
+    description, notes = adapter.description, []
+    if description.base_fingerprint and description.base_fingerprint != spec.fingerprint:
+        notes.append(f"{spec.name} is not the base that this was trained on: its config or weights differ.")
+    if description.heads:
+        list_tensors(adapter.folder / HEADS)  # a missing or cut file is not to be passed on
+        shutil.copyfile(adapter.folder / HEADS, folder / HEADS)
+        notes.append(f"transformers and vLLM ignore the task heads in {HEADS}; vl_lightning.load reads them.")
+    if merge:
+        merge_into(spec, folder)
+        write_description(folder, replace(description, base="", base_fingerprint="", config_overrides={}))
+        if description.quantization:
+            notes.append(
+                f"This was trained on the base quantized to {description.quantization} and is merged into the "
+                "unquantized weights, so its outputs differ from training's. Evaluate the merged model."
+            )
+    else:
+        notes += serving_notes(adapter, spec.family)
+        shutil.copyfile(adapter.folder / WEIGHTS, folder / WEIGHTS)
+        if adapter.peft_config is not None:
+            write_json(folder / PEFT_CONFIG, adapter.peft_config | {"base_model_name_or_path": spec.name})
+        write_description(folder, replace(description, base=spec.name))
+    notes += _write_processor(spec, folder)
+    write_card(folder, adapter, spec.name, merge)
+    return notes
+
+
+def serving_notes(adapter: Adapter, family: Family) -> list[str]:
+    """What vLLM's adapter loader would refuse or ignore."""
+    config, names = adapter.peft_config, list(adapter_tensors(adapter))
+    if config is None:
+        return ["This was trained without LoRA, so only vl_lightning loads it. For other tools, export with --merge."]
+    lora = [name for name in names if ".lora_" in name]
+    whole = [name for name in names if ".lora_" not in name and not name.endswith((TOKEN_ROWS, ".bias"))]
+    refused = {
+        "DoRA": config.get("use_dora"),
+        "trained biases": config.get("bias", "none") != "none" or config.get("lora_bias"),
+        "modules trained in full": config.get("modules_to_save") or whole,
+        "trained token rows": any(name.endswith(TOKEN_ROWS) for name in names),
+    }
+    problems = []
+    if found := [what for what, present in refused.items() if present]:
+        problems.append(f"vLLM refuses adapters with {', '.join(found)}")
+    if any(name.startswith(family.vision_modules) for name in lora):
+        problems.append("vLLM ignores LoRA on the vision tower and mergers without --enable-tower-connector-lora")
+    if config.get("rank_pattern") or config.get("alpha_pattern"):
+        problems.append("vLLM may ignore rank_pattern and alpha_pattern, and scale those layers wrongly")
+    if config.get("target_parameters"):
+        problems.append("vLLM's support for LoRA on fused experts depends on its version and the model")
+    notes = [f"{problem}. To serve it there, export with --merge." for problem in problems]
+    if not found and config.get("r", 0) > _VLLM_DEFAULT_RANK:
+        notes.append(f"vLLM needs --max-lora-rank {config['r']} or more for this adapter.")
+    return notes
+
+
+def _write_processor(spec: ModelSpec, folder: Path) -> list[str]:
+    adapter = adapter_of(spec)
+    description = adapter.description
+    try:
+        processor = spec.processor(list(description.new_tokens))
+    except UserError:
+        if description.preprocessing.get("processor_path") or (spec.folder / TOKENIZER_CONFIG).is_file():
+            raise
+        return [f"{spec.name} has no processor, so the result has none."]
+    if not description.new_tokens and (tokenizer := extended_tokenizer(spec)) is not None:
+        processor.tokenizer = tokenizer
+    settings = as_options(Preprocessing, description.preprocessing, f"{adapter.folder}: preprocessing")
+    spec.frontend.configure(processor, settings)
+
+    present = _processor_in(folder)  # a merged folder has the base's files; rewrite only those that must differ
+    if present is None or _text_side(present) != _text_side(processor):
+        (folder / "chat_template.json").unlink(missing_ok=True)  # it would win over the template saved now
+        processor.save_pretrained(folder)
+    elif present.to_dict() != processor.to_dict():
+        processor.to_json_file(folder / "processor_config.json")
+    else:
+        return []
+    older_files = {"preprocessor_config.json": "image_processor", "video_preprocessor_config.json": "video_processor"}
+    for name, part in older_files.items():
+        if (folder / name).is_file() and hasattr(processor, part):
+            getattr(processor, part).to_json_file(folder / name)
+    return []
+
+
+def _processor_in(folder: Path) -> ProcessorMixin | None:
+    if not (folder / TOKENIZER_CONFIG).is_file():
+        return None
+    try:
+        return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError):
+        return None
+
+
+def _text_side(processor: ProcessorMixin) -> tuple[dict[str, int], str]:
+    return getattr(processor, "tokenizer", processor).get_vocab(), processor.chat_template

@@ -1,0 +1,111 @@
+"""A model family's model side: where its parts are, and how a pack goes through them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from vl_lightning.pack import Grid, Pack, PackedMedia
+
+OUTPUT_MATRIX = "lm_head"
+
+
+@dataclass
+class PackPass:
+    """One pass over a pack. It travels down to every layer as the keyword argument `pack_pass`."""
+
+    pack: Pack
+    deeper_features: list[Tensor]
+    """(media tokens, hidden) for each level of the features but the first."""
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *settings: Any) -> None:
+    """Calls become wrapper(*settings, stock forward, ...). Hooks would not do: DeepSpeed's setup clears them."""
+    module.forward = partial(wrapper, *settings, module.forward)
+
+
+class Backbone(ABC):
+    """A view of a transformers model. It has no state of its own."""
+
+    tower: PreTrainedModel
+    tower_blocks: list[nn.Module]
+    mergers: list[nn.Module]
+    """They turn the tower's states into the language model's: one for each level of the features."""
+    plain_norms = True
+    """RMSNorm multiplies by its weight, and not by 1 + weight."""
+    packs_attention = True
+    """Whether the language model's attention can run over a whole pack."""
+    expert_weights: tuple[str, ...] = ()
+    """The fused parameters of routed experts, by the ends of their names."""
+    small_layers: tuple[str, ...] = ()
+    """Linear layers with this in their names get LoRA only when the user names them."""
+
+    def __init__(self, model: PreTrainedModel, language_name: str) -> None:
+        self.model, self.language = model, model.get_submodule(language_name)
+        self.input_matrix = f"{language_name}.embed_tokens"
+
+    @abstractmethod
+    def accept_packs(self, attention: str) -> None:
+        """Changes this one model so that it takes a `pack_pass`. Calls without one give what they gave before."""
+
+    @abstractmethod
+    def features(self, patches: Tensor, grids: list[Grid], merged: bool) -> Tensor:
+        """(patches, values) -> (levels, tokens, width): the mergers' outputs, or else their inputs."""
+
+    @abstractmethod
+    def merge(self, inputs: Tensor) -> Tensor:
+        """The rest of `features`, from the mergers' inputs on."""
+
+    @abstractmethod
+    def hidden(self, embeddings: Tensor, pack_pass: PackPass) -> Tensor:
+        """(1, L, hidden) -> the language model's final states, (1, L, hidden)."""
+
+    @abstractmethod
+    def generation_inputs(self, input_ids: Tensor, media: list[PackedMedia], features: list[Tensor]) -> dict[str, Any]:
+        """The arguments of `generate` for media in the order of their tokens, each (levels, tokens, hidden)."""
+
+    def idle_modules(self) -> set[nn.Module]:
+        """Those that get no gradient."""
+        return set()
+
+    def routers(self) -> list[nn.Module]:
+        """The first output of each is its logits."""
+        return []
+
+    def kept_values(self, block: nn.Module) -> int:
+        """What a block keeps for backward besides that of its linear layers, for each token."""
+        return 0
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The units of sharding and of activation checkpointing."""
+        return [*self.tower_blocks, *self.language.layers]
+
+    def part_modules(self) -> dict[str, dict[str, nn.Module]]:
+        """By part: the outermost modules that make it up, by name. Freezing, LoRA, rates and saving all read this."""
+        embeddings = [self.language.embed_tokens, self.model.lm_head]
+        members = {
+            "vision": [module for module in _outermost(self.tower) if module not in self.mergers],
+            "merger": self.mergers,
+            "language": [module for module in _outermost(self.language) if module not in embeddings],
+            "embeddings": embeddings,
+        }
+        names = {module: name for name, module in self.model.named_modules()}
+        return {part: {names[module]: module for module in modules} for part, modules in members.items()}
+
+    def parameter_parts(self) -> dict[nn.Parameter, str]:
+        return {
+            parameter: part
+            for part, modules in self.part_modules().items()
+            for module in modules.values()
+            for parameter in module.parameters()
+        }
+
+
+def _outermost(parent: nn.Module) -> list[nn.Module]:
+    modules = [item for child in parent.children() for item in (child if isinstance(child, nn.ModuleList) else [child])]
+    return [module for module in modules if next(module.parameters(), None) is not None]

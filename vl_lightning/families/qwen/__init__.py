@@ -1,0 +1,95 @@
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3.5 and Qwen4, dense or with experts."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from safetensors import safe_open
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+
+from vl_lightning.families.family import Family
+from vl_lightning.families.qwen.backbone import QwenBackbone
+from vl_lightning.families.qwen.frontend import Boxes, QwenFrontend, VideoTime
+
+# From before transformers put the tower and the language model under `model`.
+OLD_NAMES = [
+    (re.compile(r"^visual\."), "model.visual."),
+    (re.compile(r"^language_model\."), "model.language_model."),
+    (re.compile(r"^model\.(?=layers\.|embed_tokens\.|norm\.)"), "model.language_model."),
+]
+
+
+@dataclass(frozen=True)
+class Qwen(Family):
+    vision_modules = ("model.visual",)
+    video_time: VideoTime
+    boxes: Boxes
+    plain_norms: bool = True
+    row_mixers: tuple[str, ...] = ()
+    """Children of a decoder layer that mix tokens outside the attention interface, and so must run row by row."""
+    prefix_cost: float = Family.prefix_cost
+    shares_prefixes: bool = True
+    moe: bool = False
+
+    def frontend(self, config: PretrainedConfig) -> QwenFrontend:
+        return QwenFrontend.of(config, self.video_time, self.boxes)
+
+    def backbone(self, model: PreTrainedModel) -> QwenBackbone:
+        return QwenBackbone(model, self.plain_norms, self.row_mixers)
+
+    @contextmanager
+    def loading(self, config: PretrainedConfig, files: list[Path]) -> Iterator[None]:
+        """Qwen3-VL's experts are published transposed, and saved again untransposed.
+
+        transformers tells which by comparing with the parameter's shape. No shard has that shape, so under ZeRO-3
+        and FSDP it would always transpose them.
+        """
+        kind = "qwen3_vl_moe"
+        if config.model_type != kind or _has_transposed_experts(config, files):
+            yield
+            return
+        conversions = get_checkpoint_conversion_mapping(kind)
+        register_checkpoint_conversion_mapping(kind, [], overwrite=True)
+        try:
+            yield
+        finally:
+            register_checkpoint_conversion_mapping(kind, conversions, overwrite=True)
+
+    def fsdp_fault(self, config: PretrainedConfig) -> str | None:
+        has_ngrams = getattr(config.text_config, "ple_layer_ids", None)
+        return "has n-gram embeddings, which give wrong results under FSDP" if has_ngrams else None
+
+    def notes(self) -> list[str]:
+        if self.row_mixers and find_spec("fla") is None:
+            return ["flash-linear-attention is not installed, so the linear-attention layers use a slow loop."]
+        return []
+
+
+def _has_transposed_experts(config: PretrainedConfig, files: list[Path]) -> bool:
+    for path in files:
+        with safe_open(path, "pt") as file:
+            if name := next((name for name in file.offset_keys() if name.endswith("experts.down_proj")), None):
+                return file.get_slice(name).get_shape()[1] != config.text_config.hidden_size
+    return False
+
+
+_QWEN3 = Qwen("stamps", "thousandths")
+_QWEN3_5 = replace(_QWEN3, plain_norms=False, row_mixers=("linear_attn",), prefix_cost=1.0)
+# Ties in the indexer's top-k are broken by the row's length, so a prefix's output depends on what follows it.
+_QWEN4 = replace(_QWEN3_5, row_mixers=("linear_attn", "self_attn", "ple"), shares_prefixes=False)
+
+FAMILIES = {
+    "qwen2_vl": Qwen("index", "tagged"),
+    "qwen2_5_vl": Qwen("positions", "pixels"),
+    "qwen3_vl": _QWEN3,
+    "qwen3_vl_moe": replace(_QWEN3, moe=True),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": replace(_QWEN3_5, moe=True),
+    "qwen4": _QWEN4,
+    "qwen4_moe": replace(_QWEN4, moe=True),
+    "qwen4_exp": replace(_QWEN4, moe=True),
+}

@@ -1,0 +1,133 @@
+"""Cuts images into tiles and samples videos. The processor does the resizing and writes the text around them."""
+
+import math
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import ProcessorMixin
+from transformers.image_utils import SizeDict
+from transformers.video_utils import VideoMetadata
+
+from vl_lightning.data.media import load_frames, load_image, probe_image, probe_video
+from vl_lightning.data.media.planning import channels_first, clip_of, identity
+from vl_lightning.data.preprocessing import Preprocessing
+from vl_lightning.data.row import Image, Video
+from vl_lightning.data.sample import Media
+from vl_lightning.errors import RowError, require
+
+NO_VIDEO = "this model takes images only"
+_MOST_TILES_ALONG = 6  # the vocabulary has tokens for no more rows and columns
+
+
+def configure_processor(processor: ProcessorMixin, settings: Preprocessing, takes_video: bool) -> None:
+    """An image's longer edge is always resized to `size`, so the pixel limits come down to tiles along that edge."""
+    images = processor.image_processor
+    tile, longest = images.max_image_size["longest_edge"], images.size["longest_edge"]
+    if settings.max_pixels:
+        longest = _longest_edge(settings.max_pixels, tile)
+    elif settings.min_pixels and settings.min_pixels > longest**2:
+        longest = tile * min(math.ceil(math.sqrt(settings.min_pixels) / tile), _MOST_TILES_ALONG)
+    images.size = SizeDict(longest_edge=longest)
+    for key in ("max_pixels", "video_max_pixels"):
+        value = getattr(settings, key)
+        require(not value or value >= tile**2, f"data.{key} is {value}; the least is one tile, {tile**2} pixels.")
+    if not takes_video:
+        for key in ("video_fps", "video_max_frames", "video_max_pixels"):
+            require(not getattr(settings, key), f"data.{key} is set, but {NO_VIDEO}. Remove it, or use SmolVLM2.")
+        return
+    videos = processor.video_processor
+    videos.fps, videos.num_frames = settings.video_fps or videos.fps, settings.video_max_frames or videos.num_frames
+    if hasattr(videos, "video_sampling"):  # on loading, it wins over those two
+        videos.video_sampling |= {"fps": videos.fps, "max_frames": videos.num_frames}
+
+
+def _longest_edge(max_pixels: int, tile: int) -> int:
+    return tile * min(max(math.isqrt(max_pixels) // tile, 1), _MOST_TILES_ALONG)
+
+
+class SmolPlanner:
+    def __init__(self, processor: ProcessorMixin, patch: int, side: int, tile_tokens: int, takes_video: bool) -> None:
+        self.processor, self.patch, self.side = processor, patch, side
+        self.images, self.videos = processor.image_processor, processor.video_processor if takes_video else None
+        self.tile = self.images.max_image_size["longest_edge"]
+        require(
+            self.tile // patch == side and processor.image_seq_len == tile_tokens,
+            f"The processor makes {processor.image_seq_len} tokens of a tile of {self.tile} pixels, and the model "
+            f"{tile_tokens} of {side * patch}. Set data.processor_path to the model's own processor.",
+        )
+
+    def settings(self) -> object:
+        return [self.images.to_dict(), self.videos and self.videos.to_dict()]
+
+    def plan(self, part: Image | Video) -> Media:
+        return self._plan_image(part) if isinstance(part, Image) else self._plan_video(part)
+
+    def _plan_image(self, image: Image) -> Media:
+        width, height = probe_image(image)
+        longest = _longest_edge(image.max_pixels, self.tile) if image.max_pixels else self.images.size["longest_edge"]
+        # 0 rows and columns: the whole image is the only tile.
+        _, rows, columns = self.images.get_number_of_image_patches(height, width, {"size": {"longest_edge": longest}})
+        origin, version = identity(image)
+        stats = tuple(self.images.image_mean), tuple(self.images.image_std)
+        return Media(
+            key=f"{origin}|{version}|{longest}|{rows}x{columns}|{stats}",
+            origin=origin,
+            is_video=False,
+            grid=(rows * columns + 1, self.side, self.side),
+            load=partial(self._image_patches, image, longest, rows, columns),
+            stats=stats,
+            size=(width, height),
+            markup=self._folded(self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)),
+        )
+
+    def _plan_video(self, video: Video) -> Media:
+        if self.videos is None:
+            raise RowError("video not taken", NO_VIDEO, "Use SmolVLM2, or give some frames as images.")
+        info = probe_video(video)
+        start, end, clip = clip_of(video, info)
+        own_rate = len(clip) / (end - start)
+        rate = own_rate if isinstance(video.source, tuple) else video.fps or self.videos.fps  # listed frames all count
+        picks = self.videos.sample_frames(VideoMetadata(len(clip), own_rate, duration=end - start), fps=rate)
+        frames = (clip.start + np.asarray(picks)).tolist()
+        times = info.times[frames].round(6).tolist()
+        shown = SimpleNamespace(fps=own_rate, timestamps=times, duration=round(info.duration, 6))
+        origin, version = identity(video)
+        stats = tuple(self.videos.image_mean), tuple(self.videos.image_std)
+        return Media(
+            key=f"{origin}|{version}|{self.videos.size}|{stats}|{frames}",
+            origin=origin,
+            is_video=True,
+            grid=(len(frames), self.side, self.side),
+            load=partial(self._video_patches, video, frames),
+            stats=stats,
+            size=(info.width, info.height),
+            seconds_per_step=(end - start) / len(frames),
+            times=times,
+            interval=(start, end),
+            markup=self._folded(self.processor.replace_video_token({"video_metadata": [shown]}, 0)),
+        )
+
+    def _folded(self, markup: str) -> str:
+        token = self.processor.image_token
+        return markup.replace(token * self.processor.image_seq_len, token)
+
+    def _image_patches(self, image: Image, longest: int, rows: int, columns: int) -> Tensor:
+        images, pixels = self.images, channels_first(load_image(image))[None]
+        whole_tiles = SizeDict(height=max(rows, 1) * self.tile, width=max(columns, 1) * self.tile)
+        for size in (SizeDict(longest_edge=longest), whole_tiles):
+            pixels = images.resize(pixels, size, images.resample)
+        tiles, _, _ = images.split_images(pixels, images.max_image_size, images.resample)
+        return self._patches(tiles[0])
+
+    def _video_patches(self, video: Video, frames: list[int]) -> Tensor:
+        videos, size = self.processor.video_processor, SizeDict(**self.processor.video_processor.size)
+        decoded = (channels_first(frame)[None] for frame in load_frames(video, frames))
+        return self._patches(torch.cat([videos.resize(frame, size, videos.resample) for frame in decoded]))
+
+    def _patches(self, tiles: Tensor) -> Tensor:
+        """(tiles, 3, H, W) -> (patches, values). Like the tower, this drops a margin that fills no patch."""
+        cells = tiles.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch)
+        return cells.permute(0, 2, 3, 1, 4, 5).reshape(-1, 3 * self.patch**2)

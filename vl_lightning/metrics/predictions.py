@@ -1,0 +1,28 @@
+"""An answer as it is given to the user."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vl_lightning.data.encoding import without_thinking
+from vl_lightning.families.box_parsing import parse_boxes
+from vl_lightning.pack import Exchange
+
+
+def boxes_in_pixels(text: str, exchange: Exchange) -> list[dict[str, Any]]:
+    """The boxes and points in an answer, in pixels of the row's first image as it was given."""
+    scale = exchange.pixels_per_unit
+    if scale is None:
+        return []
+    return [
+        {"box": [round(value * scale[axis % 2], 1) for axis, value in enumerate(box.values)], "label": box.label}
+        for box in parse_boxes(text)
+    ]
+
+
+def prediction_record(exchange: Exchange, answer: str | None, of_heads: Mapping[str, Any]) -> dict[str, Any]:
+    record: dict[str, Any] = {"prediction": answer and without_thinking(answer)}
+    if answer and answer != record["prediction"]:
+        record["reasoning"] = answer.rpartition("</think>")[0].removeprefix("<think>").strip()
+    if boxes := boxes_in_pixels(record["prediction"] or "", exchange):
+        record["boxes"] = boxes
+    return record | ({"heads": dict(of_heads)} if of_heads else {})

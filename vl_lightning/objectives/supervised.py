@@ -1,0 +1,16 @@
+"""Supervised fine-tuning."""
+
+from vl_lightning.objectives.base import Objective, Scored, Term, Terms
+from vl_lightning.pack import StepTotals
+
+
+class SFT(Objective):
+    """The cross-entropy of the labels: the mean over all those of a step."""
+
+    def loss(self, scored: Scored, step: StepTotals) -> Terms:
+        labels = [row.labels for row in scored.pack.rows]
+        losses = -scored.log_probs * scored.pack.label_weights
+        return {
+            "loss": Term(scored.by_row(losses), labels, step.labels),
+            "token_accuracy": Term(scored.by_row(scored.correct), labels, step.labels, weight=0.0),
+        }

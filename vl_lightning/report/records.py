@@ -1,0 +1,97 @@
+"""Reading a run's files. The run may be writing them now, or have died in the middle of a line."""
+
+import csv
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vl_lightning.errors import require
+from vl_lightning.files import read_json
+from vl_lightning.run_folder import RunFolder
+
+SHOWN_PER_KIND = 10
+
+Curve = dict[int, float]
+"""Values by step, in rising order of step."""
+
+
+@dataclass
+class SkippedKind:
+    splits: Counter[str] = field(default_factory=Counter)
+    examples: list[dict[str, Any]] = field(default_factory=list)
+
+
+class RunRecords:
+    """A missing file reads as empty. So does a broken one, which is listed in `unreadable`."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.path = path = folder.path
+        self.unreadable: list[str] = []
+        self._looked_for: list[str] = []
+        self.config: dict[str, str] = self._read(folder.config, _config)
+        self.curves: dict[str, Curve] = self._read(folder.metrics, _curves)
+        self.data: dict[str, Any] = self._read(folder.statistics, read_json)
+        self.skipped: dict[str, SkippedKind] = self._read(folder.skipped, _skipped)
+        self.gallery: dict[str, Any] = self._read(folder.gallery, read_json)
+        require(
+            any((path / name).exists() for name in self._looked_for),
+            f"{path} is not a run folder: it has none of {', '.join(self._looked_for)}. "
+            "Give the folder that was the run's trainer.default_root_dir.",
+        )
+
+    def _read(self, file: Path, reader: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+        self._looked_for.append(file.name)
+        try:
+            return reader(file) if file.exists() else {}
+        except (OSError, ValueError, RecursionError, csv.Error, yaml.YAMLError):
+            self.unreadable.append(file.name)
+            return {}
+
+
+def _config(path: Path) -> dict[str, str]:
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    # BaseLoader makes only strings, lists and dicts, whatever tags the file has.
+    match yaml.load(text, yaml.BaseLoader):
+        case {"model": {"name_or_path": str(model)}}:
+            return {"text": text, "model": model}
+    return {"text": text}
+
+
+def _whole_lines(path: Path) -> Iterator[str]:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        # Without its newline, "1e-05" may have been cut to "1".
+        yield from (line for line in file if line.endswith("\n"))
+
+
+def _curves(path: Path) -> dict[str, Curve]:
+    lines = csv.reader(_whole_lines(path))
+    columns = next(lines, [])
+    curves: dict[str, Curve] = {name: {} for name in columns}
+    for cells in lines:
+        try:
+            values = {name: float(cell) for name, cell in zip(columns, cells, strict=True) if cell}
+            step = int(values.pop("step"))
+        except (ValueError, KeyError, OverflowError):
+            continue
+        for name, value in values.items():
+            curves[name][step] = value
+    return {name: dict(sorted(curve.items())) for name, curve in curves.items() if curve}
+
+
+def _skipped(path: Path) -> dict[str, SkippedKind]:
+    kinds: dict[str, SkippedKind] = defaultdict(SkippedKind)
+    for line in _whole_lines(path):
+        try:
+            row = json.loads(line)
+            split, kind = str(row["split"]), kinds[str(row["kind"])]
+        except (ValueError, KeyError, TypeError):
+            continue
+        kind.splits[split] += 1
+        if len(kind.examples) < SHOWN_PER_KIND:
+            kind.examples.append(row)
+    return dict(sorted(kinds.items(), key=lambda item: -item[1].splits.total()))

@@ -1,0 +1,155 @@
+"""One fit, validation, test or prediction: all that its callbacks share."""
+
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, Literal, cast
+
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor
+
+from vl_lightning.checkpoint.format import Snapshot
+from vl_lightning.checkpoint.optimizer_state import to_host
+from vl_lightning.configured import described
+from vl_lightning.datamodule import VLDataModule
+from vl_lightning.metrics import Scorer
+from vl_lightning.model.network import Network
+from vl_lightning.objectives import Objective
+from vl_lightning.options import Checkpointing, Generation, Optimizer, Scheduler
+from vl_lightning.run_folder import RunFolder
+from vl_lightning.strategies.placement import Placement, placement_of
+from vl_lightning.training.history import History
+from vl_lightning.training.row_scores import PackResult
+from vl_lightning.training.skips import Skips
+from vl_lightning.tuning.assembly import stored_tensors, with_tied_copy
+from vl_lightning.tuning.plan import Tuning
+from vl_lightning.tuning.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Those of `VLModule` that do not decide which weights train."""
+
+    objective: Objective
+    optimizer: Optimizer
+    scheduler: Scheduler
+    generation: Generation
+    scorer: Scorer
+    activation_checkpointing: bool | Literal["auto"]
+    score_untuned: bool
+    token_loss_weight: float
+    router_loss_weight: float
+
+    def stored(self) -> dict[str, Any]:
+        """For the adapter's description and model card."""
+        return {
+            "objective": described(self.objective, "model.objective"),
+            "optimizer": asdict(self.optimizer),
+            "scheduler": asdict(self.scheduler),
+            "generation": asdict(self.generation),
+            "token_loss_weight": self.token_loss_weight,
+            "router_loss_weight": self.router_loss_weight,
+        }
+
+
+@dataclass
+class Run:
+    trainer: Trainer
+    stage: str
+    settings: Settings
+    tuning: Tuning
+    data: VLDataModule
+    checkpointing: Checkpointing | None
+    """Those of the trainer's `Checkpointer`."""
+
+    resumed: Snapshot | None = None
+    """The checkpoint that was loaded, until training has taken up its state."""
+    packs: list[PackResult] = field(default_factory=list)
+    """Of the optimizer step in progress."""
+    latest: dict[str, float] = field(default_factory=dict)
+    """What the last step logged."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """Of the last validation or test."""
+    result_step: int = 0
+    """The checkpoint that is to become the result."""
+
+    def __post_init__(self) -> None:
+        self.folder = RunFolder(self.trainer.default_root_dir)
+        self.placement: Placement = placement_of(self.trainer.strategy)
+
+    @property
+    def network(self) -> Network:
+        """Lightning loads the weights after `setup`."""
+        return cast(Network, self.trainer.lightning_module.network)
+
+    @property
+    def is_real(self) -> bool:
+        """False in a `fast_dev_run`, which leaves no files."""
+        return not self.trainer.fast_dev_run  # type: ignore[attr-defined]
+
+    @property
+    def writes(self) -> bool:
+        """Whether this process writes the run's files."""
+        return self.trainer.is_global_zero and self.is_real
+
+    @property
+    def step(self) -> int:
+        """The steps that the weights have been trained for."""
+        if self.resumed:
+            return self.resumed.state["step"]
+        return self.trainer.global_step or (0 if self.stage == "fit" else self.tuning.spec.inherited.step)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule(self.settings.scheduler, self.data.pace.total_steps)
+
+    @cached_property
+    def skips(self) -> Skips:
+        return Skips(self.data, self.stage, self.folder.skipped if self.trainer.is_global_zero else None)
+
+    @cached_property
+    def history(self) -> History:
+        return History(self.trainer)
+
+    def set_rates(self) -> None:
+        """Puts the schedule's present rates into the optimizer, after a resume or a cut."""
+        scheduler, step = self.trainer.lr_scheduler_configs[0].scheduler, self.trainer.global_step
+        scheduler.last_epoch = step
+        for group, peak in zip(self.trainer.optimizers[0].param_groups, scheduler.base_lrs, strict=True):
+            group["lr"] = peak * self.schedule.factor(step)
+
+    def identity(self, steps_per_epoch: int) -> dict[str, Any]:
+        """What must stay the same for a run to resume. The keys are part of the checkpoint's format."""
+        own = {
+            "model.objective": described(self.settings.objective, "model.objective"),
+            "model.optimizer.name": self.settings.optimizer.name,
+            "steps in an epoch": steps_per_epoch,
+        }
+        if self.tuning.spec.random_weights:  # ZeRO-3 builds the model sharded, and so draws other weights
+            is_zero_3 = getattr(self.trainer.strategy, "zero_stage_3", False)
+            own["the random base (drawn anew under ZeRO-3; see trainer.strategy)"] = is_zero_3
+        return self.tuning.identity() | self.data.identity() | own
+
+    def weights(self) -> dict[str, Tensor]:
+        """Only what trains, whole, under the adapter's names. With several ranks all call this, and rank 0 gets it."""
+        weights = {}
+        for name, tensor in stored_tensors(self.network).items():
+            whole = self.placement.gather(tensor)
+            if self.trainer.is_global_zero:
+                weights[name] = to_host(whole)
+        return weights
+
+    def adapter(self, weights: dict[str, Tensor]) -> Snapshot:
+        """With no training state."""
+        settings = self.settings.stored() | {"global_batch_size": self.data.global_batch_size}
+        description = self.tuning.description(settings, self.trainer.global_step, self.scores)
+        peft_config = self.tuning.targets.peft_config(self.tuning.spec.name)
+        return Snapshot(with_tied_copy(self.network, weights), peft_config, description, None, {})
+
+
+class RunCallback(Callback):
+    """The module's `setup` gives the run to each of these. They share state through it alone."""
+
+    run: Run
+
+    def begin(self, run: Run) -> None:
+        self.run = run

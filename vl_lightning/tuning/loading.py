@@ -1,0 +1,85 @@
+"""Loads the base model."""
+
+import logging
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from safetensors import SafetensorError
+from transformers import AutoModelForImageTextToText, BitsAndBytesConfig, PreTrainedModel
+
+from vl_lightning.errors import UserError, require
+from vl_lightning.families.backbone import OUTPUT_MATRIX
+from vl_lightning.tuning.spec import ModelSpec
+
+
+def load_base(
+    spec: ModelSpec, dtype: torch.dtype, device: torch.device, quantization: str | None, **options: Any
+) -> PreTrainedModel:
+    """Frozen, with SDPA attention. `options` go to `from_pretrained`."""
+    import_bitsandbytes_offline()
+    if spec.random_weights:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # an adapter must find the same base again
+            return _from_config(spec, dtype).requires_grad_(False)
+    if quantization:
+        options["device_map"] = {"": device}
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=quantization == "nf4",
+            load_in_8bit=quantization == "int8",
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+            llm_int8_skip_modules=[*spec.family.vision_modules, OUTPUT_MATRIX],
+        )
+    folder = spec.weight_files()[0].parent
+    try:
+        with spec.family.loading(spec.config, spec.weight_files()):
+            model, report = AutoModelForImageTextToText.from_pretrained(
+                folder,
+                config=spec.new_config(),
+                dtype=dtype,
+                attn_implementation="sdpa",
+                use_safetensors=True,
+                use_kernels=False,  # by default it runs code from the Hub, and undoes our `forward` wrappers
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **options,
+            )
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"The weights in {folder} cannot be read: {error}. Download them again.") from error
+    # transformers would fill these with random numbers and go on.
+    absent = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+    require(
+        not absent,
+        f"{len(absent)} tensors in {folder} are missing or of another shape than the config says, such as "
+        f"{absent[:3]}. Download it again; for a shape changed by model.config_overrides, set model.random_weights.",
+    )
+    return model.requires_grad_(False)
+
+
+def import_bitsandbytes_offline() -> None:
+    """PEFT imports bitsandbytes if it is installed, and on some CPUs that fetches and runs a kernel from the Hub."""
+    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
+        return
+    kernels, log = import_module("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    sys.modules["kernels"], log.disabled = None, True  # type: ignore[assignment]
+    try:
+        import_module("bitsandbytes")
+    finally:
+        sys.modules["kernels"], log.disabled = kernels, False
+
+
+def skeleton(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """The architecture with no memory behind its parameters."""
+    with init_empty_weights(include_buffers=False):
+        model = _from_config(spec, dtype)
+    model.tie_weights()
+    return model.requires_grad_(False)
+
+
+def _from_config(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
+    return AutoModelForImageTextToText.from_config(spec.new_config(), dtype=dtype, attn_implementation="sdpa")

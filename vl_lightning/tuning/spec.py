@@ -1,0 +1,153 @@
+"""All that can be known about a model without loading its weights."""
+
+import copy
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoProcessor, PretrainedConfig, ProcessorMixin
+
+from vl_lightning.errors import UserError, did_you_mean, require
+from vl_lightning.families.registry import family_of
+from vl_lightning.files import digest, read_json
+from vl_lightning.tuning.adapter import DESCRIPTION, Adapter, Description, read_description
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt"]
+_FINGERPRINT_BYTES = 1 << 16
+
+
+def model_folder(name: str, key: str, weights: bool = False) -> Path:
+    """A local folder as it is, or the snapshot of a Hub repository."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    is_hub_id = name.count("/") == 1 and name[0] not in "./~" and not path.parent.is_dir()
+    require(is_hub_id, f"{key}: there is no folder {name!r}. Give a model's folder or a Hub id such as Qwen/<name>.")
+    try:
+        return Path(snapshot_download(name, allow_patterns=_SMALL_FILES + ["*.safetensors"] * weights))
+    except Exception as error:  # the client raises its HTTP library's errors beside its own
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise UserError(
+            f"{key}: {name!r} is not a folder here, and the Hub did not give it ({reason}). "
+            "Check the name and your access, or download it and give the folder."
+        ) from error
+
+
+class ModelSpec:
+    """A base model's config, family and processor, and the adapter to start from, if `name_or_path` is one."""
+
+    def __init__(
+        self,
+        name_or_path: str,
+        base: str | None = None,
+        config_overrides: dict[str, Any] | None = None,
+        random_weights: bool = False,
+    ) -> None:
+        folder = model_folder(name_or_path, "model.name_or_path")
+        self.adapter = None
+        if Adapter.is_at(folder):
+            self.adapter = Adapter.open(model_folder(name_or_path, "model.name_or_path", weights=True))
+            name_or_path = base or self.adapter.description.base
+            require(name_or_path, f"The adapter in {folder} does not name its base model. Give it as model.base.")
+            folder = model_folder(name_or_path, f"The base model of {folder} (model.base names another)")
+        else:
+            require(base is None, "model.base is only for when model.name_or_path is an adapter; remove it.")
+        self.inherited = self.adapter.description if self.adapter else Description()
+        """How the adapter was trained; a merged model of ours has this too."""
+        if not self.adapter and (folder / DESCRIPTION).is_file():
+            self.inherited = replace(read_description(folder / DESCRIPTION), config_overrides={})
+        self.folder = folder
+        self.name = str(folder) if Path(name_or_path).expanduser().is_dir() else name_or_path
+        self.config_overrides = config_overrides or self.inherited.config_overrides
+        self.random_weights = random_weights or self.inherited.random_weights
+
+        require(
+            (folder / "config.json").is_file(),
+            f"model.name_or_path: {folder} has no config.json. Give a model's folder, or a run's adapter/ folder.",
+        )
+        self._stored_config = read_json(folder / "config.json")
+        self.family = family_of(self._stored_config.get("model_type"), self.name)
+        self.config = self._read_config()
+        self.frontend = self.family.frontend(self.config)
+        require(
+            "sliding_attention" not in (getattr(self.config.text_config, "layer_types", None) or []),
+            f"{self.name} uses sliding-window attention, which packs do not support.",
+        )
+
+    def new_config(self) -> PretrainedConfig:
+        """A copy, as a model writes into its config."""
+        return copy.deepcopy(self.config)
+
+    def _read_config(self) -> PretrainedConfig:
+        try:
+            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            if not self.config_overrides:
+                return config
+            values = _overridden(config.to_dict(), self.config_overrides, "model.config_overrides")
+            text = values["text_config"]
+            if len(text.get("layer_types") or []) != text["num_hidden_layers"]:
+                text.pop("layer_types", None)  # the config derives it again for the new depth
+            return type(config).from_dict(values)
+        except UserError:
+            raise
+        except Exception as error:  # configs validate their fields with error classes of their own
+            raise UserError(f"The config of {self.name} is not valid: {error}") from error
+
+    def weight_files(self) -> list[Path]:
+        """Downloads them if need be."""
+        folder = model_folder(self.name, "model.name_or_path", weights=True)
+        files = sorted(folder.glob("model*.safetensors"))
+        require(
+            files,
+            f"{self.name} has no model*.safetensors files (pickled weights are not read). "
+            "To train its architecture from random weights, set model.random_weights to true.",
+        )
+        return files
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells base models apart wherever they lie, from the config and evenly spread pieces of each weight file."""
+        pieces = xxhash.xxh3_128()
+        for path in [] if self.random_weights else self.weight_files():
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(_FINGERPRINT_BYTES, size // 64)):
+                    file.seek(offset)
+                    pieces.update(file.read(_FINGERPRINT_BYTES))
+        return digest(self._stored_config, self.config_overrides, pieces.hexdigest())
+
+    def processor(self, new_tokens: list[str], path: str | None = None) -> ProcessorMixin:
+        """The processor at `path`, else the adapter's own, else the base's, with `new_tokens` added."""
+        folder = self.adapter.folder if self.adapter else self.folder
+        if path or not (folder / "processor_config.json").is_file():
+            path = path or self.inherited.preprocessing.get("processor_path")
+            folder = model_folder(path, "data.processor_path") if path else self.folder
+        try:
+            processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = processor.tokenizer
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise UserError(
+                f"No processor can be loaded from {folder} ({str(error).splitlines()[0]}). "
+                "Set data.processor_path to a Hub id or folder that has one."
+            ) from error
+        require(
+            tokenizer.convert_tokens_to_ids(self.frontend.markers.image) == self.frontend.image_id,
+            f"The tokenizer in {folder} does not belong to {self.name}: their image tokens differ. "
+            "Set data.processor_path to the model's own processor.",
+        )
+        tokenizer.add_tokens(new_tokens, special_tokens=True)
+        return processor
+
+
+def _overridden(values: dict[str, Any], overrides: dict[str, Any], key: str) -> dict[str, Any]:
+    values = copy.deepcopy(values)
+    for dotted, value in overrides.items():
+        name, _, rest = dotted.partition(".")
+        value = {rest: value} if rest else value
+        require(name in values, f"{key}.{name} is not in the model's config.{did_you_mean(name, values)}")
+        nested = isinstance(value, dict) and isinstance(values[name], dict)
+        values[name] = _overridden(values[name], value, f"{key}.{name}") if nested else value
+    return values
