@@ -16,7 +16,7 @@ LAYERS = [
     {"__main__", "cli", "demo"},
     {"inference", "module"},
     {"training"},
-    {"datamodule"},
+    {"datamodule", "augmentation"},
     {"checkpoint", "export", "strategies", "report"},
     {"tuning"},
     {"objectives", "model"},

@@ -1,12 +1,14 @@
 """The LightningDataModule."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
+import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 
+from vl_lightning.augmentation import Augmentation
 from vl_lightning.batching.feature_cache import FeatureCache
 from vl_lightning.batching.loader import BatchMaker, PackLoader, TrainLoader
 from vl_lightning.batching.pace import Pace, run_seed
@@ -24,12 +26,16 @@ from vl_lightning.options import Generation, Synthetic, as_options, require_posi
 from vl_lightning.tuning.plan import Tuning
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from vl_lightning.data.containers.held import Indexable
     from vl_lightning.options import Source
 
-    Sources = str | Source | list[Any] | dict[str, Any] | None
+    Sources = str | Source | Indexable | dict[str, Any] | None
+    Transform = Callable[..., Any] | str | dict[str, Any] | list[Any] | None
 else:
     # Shown a dataclass here, the command line's parser would open the data file as a config. `as_sources` checks them.
-    Sources = str | dict[str, Any] | list[Any] | None
+    Sources = Transform = str | dict[str, Any] | list[Any] | None
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
@@ -41,6 +47,8 @@ class DataNeeds:
     token_loss: bool
     generation: dict[str, Generation]
     """For the splits whose answers are generated."""
+    knows_captions: bool
+    """The model has learned a record's `text` as the answer."""
 
 
 class Model(Protocol):
@@ -54,7 +62,8 @@ class VLDataModule(LightningDataModule):
 
     Args:
         train: A source or a list of sources: a file, folder, glob, Hub dataset id, preset file or "synthetic",
-            or {path, media_root, weight, type, columns, name, split, subset, prompt, system, answer, score_by}.
+            or {path, media_root, weight, type, columns, name, split, subset, prompt, system, answer, score_by,
+            records, ignore}. In Python also a list of records, a map-style Dataset or a datasets.Dataset.
         val: Likewise. Several sources are also scored one by one, under their names.
         test: Likewise.
         predict: Likewise. Its rows need no answers.
@@ -80,6 +89,9 @@ class VLDataModule(LightningDataModule):
         cache_dir: For indexes and features. Null: $VL_LIGHTNING_CACHE, else ~/.cache/vl_lightning.
         num_workers: Loader processes for each device.
         synthetic: The shape of the source "synthetic".
+        prompt: The question for rows without turns, in sources that set none. {key} is filled from the record.
+        system: Likewise the system turn.
+        transform: Augments training pictures: a callable, or torchvision v2 transforms as {class_path, init_args}.
     """
 
     trainer: Trainer
@@ -112,10 +124,20 @@ class VLDataModule(LightningDataModule):
         cache_dir: str | None = None,
         num_workers: int | Literal["auto"] = "auto",
         synthetic: Synthetic = Synthetic(),  # noqa: B008 (frozen)
+        prompt: str | None = None,
+        system: str | None = None,
+        transform: Transform = None,
     ) -> None:
         super().__init__()
         given = {"train": train, "val": val, "test": test, "predict": predict}
-        self.sources = {split: as_sources(value, f"data.{split}") for split, value in given.items()}
+        self.sources = {
+            split: [
+                replace(source, prompt=source.prompt or prompt, system=source.system or system)
+                for source in as_sources(value, f"data.{split}")
+            ]
+            for split, value in given.items()
+        }
+        self.transform = None if transform is None else Augmentation(transform)
         require_positive("data", global_batch_size=global_batch_size, media_group_size=media_group_size)
         require_positive(
             "data", max_length=max_length, max_pack_tokens=max_pack_tokens, feature_cache_gb=feature_cache_gb
@@ -123,7 +145,7 @@ class VLDataModule(LightningDataModule):
         require_choice("data.on_error", on_error, ("fail", "skip"))
         require(0 <= val_fraction < 1, f"data.val_fraction is {val_fraction}; it must be from 0 to below 1.")
         require(max_skipped >= 0, f"data.max_skipped is {max_skipped}; it must be 0 or more.")
-        require(not (val_fraction and val), "Give data.val or data.val_fraction, not both.")
+        require(not (val_fraction and self.sources["val"]), "Give data.val or data.val_fraction, not both.")
         require(feature_cache in (True, False, "auto"), "data.feature_cache must be auto, true or false.")
         require(
             num_workers == "auto" or isinstance(num_workers, int) and num_workers >= 0,
@@ -174,8 +196,16 @@ class VLDataModule(LightningDataModule):
         if split not in self._datasets:
             origin = "train" if split == "val" and self.val_fraction else split
             heads = list(self.needs.tuning.heads)
+            guard = self.transform.refuse_boxes if self.transform and not self.transform.keeps_boxes else None
             opener = SourceOpener(
-                self.frontend, lambda: self.encoder, heads, self.synthetic, self.cache, self.allow_urls
+                self.frontend,
+                lambda: self.encoder,
+                heads,
+                self.synthetic,
+                self.cache,
+                self.allow_urls,
+                self.needs.knows_captions,
+                guard,
             )
             self._datasets[origin] = whole = Dataset(opener.files(self.sources[origin], origin, deep), self.max_length)
             if origin == "train" and self.val_fraction:
@@ -202,6 +232,15 @@ class VLDataModule(LightningDataModule):
             other = f"data.{split} has synthetic or preset rows"
             require(split not in self.needs.generation, f"Answers can be generated only for chats, and {other}.")
             require(self.needs.token_loss, f"model.token_loss_weight is 0, and {other}, with no head targets.")
+            require(split != "train" or not self.transform, f"data.transform needs pictures, and {other}.")
+        tuning = self.needs.tuning
+        for place, name in enumerate(tuning.heads if split == "train" else ()):
+            unused = ", ".join(sorted(set().union(*dataset.unused.values()))[:20]) or "none"
+            require(
+                name in tuning.spec.inherited.heads or (dataset.columns["targets"] >> np.uint64(place) & 1).any(),
+                f"The head {name!r} finds no target in data.train. Check its `field`; the keys that nothing reads "
+                f"are: {unused}.",
+            )
 
     def sampler(self, rank: int = 0, world_size: int = 1) -> GroupBatchSampler:
         dataset = self.dataset("train")
@@ -272,6 +311,8 @@ class VLDataModule(LightningDataModule):
         return self._evaluation_loader("predict")
 
     def caches_features(self, split: str) -> bool:
+        if split == "train" and self.transform:
+            return False
         if self.feature_cache != "auto":
             return bool(self.feature_cache)
         dataset = self.dataset(split)
@@ -304,7 +345,8 @@ class VLDataModule(LightningDataModule):
         if encoder and split != "train":
             to_answer = partial(encoder.to_answer, predicting=split == "predict", generation=generation)
         self.feature_caches[split] = cache = self._feature_cache() if self.caches_features(split) else None
-        return BatchMaker(dataset, packer, cache, to_answer)
+        augment = partial(self.transform.load, run_seed()) if self.transform and split == "train" else None
+        return BatchMaker(dataset, packer, cache, to_answer, augment)
 
     def _feature_cache(self) -> FeatureCache | None:
         """One for all splits, and none if the tower trains."""

@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,13 @@ def cache_root(chosen: str | None = None) -> Path:
 def digest(*values: Any) -> str:
     """A stable key for JSON-like values."""
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True, default=str).encode())
+
+
+@cache
+def code_digest() -> str:
+    """Of this package's source. What a cache holds depends on the code, whatever its version number."""
+    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in paths))
 
 
 def file_stamp(path: str | Path) -> str:

@@ -1,6 +1,5 @@
 """Ask a trained model, with the preprocessing of its training."""
 
-import io
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from vl_lightning.batching.packing import Packer
+from vl_lightning.data.containers.held import as_stored
 from vl_lightning.data.encoding import Encoder
 from vl_lightning.data.layouts import RowReader
 from vl_lightning.errors import did_you_mean, require
@@ -34,6 +34,7 @@ class _Voice:
     """An adapter, with its own tokenizer, media sizes and generation settings."""
 
     adapter: SwitchedAdapter
+    reader: RowReader
     encoder: Encoder
     generation: dict[str, Any]
     writes_text: bool
@@ -118,10 +119,10 @@ class Assistant:
         """The answer as text. `video` is a file or a list of frames; `generation` takes the fields of `Generation`."""
         turns = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": question}]
         record: dict[str, Any] = {"messages": turns}
-        if cells := [_cell(image) for image in (images if isinstance(images, list | tuple) else [images])]:
-            record["images"] = cells
+        if pictures := (list(images) if isinstance(images, list | tuple) else [images]):
+            record["images"] = pictures
         if video is not None:
-            record["videos"] = [[_cell(frame) for frame in video] if isinstance(video, list | tuple) else _cell(video)]
+            record["videos"] = [video]
         answer = self.predict(record, **generation)["prediction"]
         require(answer is not None, "This adapter trained its heads alone, and writes no text. Call predict(row).")
         return answer
@@ -133,7 +134,7 @@ class Assistant:
         """Takes a row in any layout, and gives what predictions.jsonl would: prediction, and any boxes and heads."""
         voice = self._voices[self.active]
         options, encoder = as_options(Generation, voice.generation | generation, "generation"), voice.encoder
-        parsed = RowReader(Source("row"), None)(dict(row))
+        parsed = voice.reader(as_stored(row))
         sample = encoder.to_answer(encoder.encode(parsed, predicting=True), predicting=True, generation=options)
         packer = Packer(encoder.frontend, False, encoder.head_tokens, with_frames=True, with_prompts=voice.writes_text)
         pack = packer.pack([(0, sample)], {item.key: (item.load(), False) for item in sample.media})
@@ -168,7 +169,9 @@ class Assistant:
         settings = spec.inherited.settings
         writes_text = settings.get("token_loss_weight", 1) > 0
         encoder = Encoder(tuning.processor(), self._spec.frontend, tuning.heads, writes_text)
-        self._voices[name] = _Voice(adapter, encoder, settings.get("generation", {}), writes_text)
+        heads, knows_captions = [head.target for head in tuning.heads.values()], settings.get("text_is_caption", False)
+        reader = RowReader(Source("row"), None, False, heads, predicting=True, knows_captions=knows_captions)
+        self._voices[name] = _Voice(adapter, reader, encoder, settings.get("generation", {}), writes_text)
 
 
 def _tuning(path: Location, base: Location | None, trust_heads: bool) -> Tuning:
@@ -177,11 +180,3 @@ def _tuning(path: Location, base: Location | None, trust_heads: bool) -> Tuning:
 
 def _tuning_of(spec: ModelSpec, trust_heads: bool) -> Tuning:
     return Tuning(spec, LoRA(), [], [], {}, None, trust_heads)
-
-
-def _cell(picture: Any) -> Any:
-    if isinstance(picture, PIL.Image.Image):
-        file = io.BytesIO()
-        PIL.ImageOps.exif_transpose(picture).save(file, "TIFF" if picture.mode in ("CMYK", "F") else "PNG")
-        picture = file.getvalue()
-    return {"bytes": picture} if isinstance(picture, bytes) else os.fspath(picture)

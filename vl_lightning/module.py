@@ -177,7 +177,8 @@ class VLModule(LightningModule):
         generating = {"val", "test"} if self.settings.scorer.names else set()
         if token_loss and inherited.settings.get("token_loss_weight", 1) > 0:
             generating.add("predict")
-        return DataNeeds(self.tuning, token_loss, dict.fromkeys(generating, self.settings.generation))
+        captions = self._last_fit.knows_captions if self._last_fit else inherited.settings.get("text_is_caption", False)
+        return DataNeeds(self.tuning, token_loss, dict.fromkeys(generating, self.settings.generation), captions)
 
     def features_key(self) -> str | None:
         """Stands for the weights and arithmetic that make the vision features. None if the tower trains."""
@@ -193,7 +194,10 @@ class VLModule(LightningModule):
 
     def new_run(self, stage: str, data: object) -> Run:
         if not isinstance(data, VLDataModule):
-            raise UserError("A VLModule takes its data from a VLDataModule: trainer.fit(module, datamodule).")
+            raise UserError(
+                "A VLModule takes its data from a VLDataModule, which packs the rows itself. In place of a DataLoader, "
+                "write: trainer.fit(module, VLDataModule(train=loader.dataset))"
+            )
         options = [item.options for item in self.trainer.checkpoint_callbacks if isinstance(item, Checkpointer)]
         return Run(self.trainer, stage, self.settings, self.tuning, data, options[0] if options else None)
 

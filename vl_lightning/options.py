@@ -168,7 +168,7 @@ class Source:
     """One source of rows."""
 
     path: str
-    """A file, folder, glob, Hub dataset id, preset file, or "synthetic"."""
+    """A file, folder, glob, Hub dataset id, preset file, or "synthetic". In Python also the records themselves."""
     media_root: str | None = None
     """The folder that relative media paths start from. Null: the data file's folder, then the working folder."""
     weight: float = 1.0
@@ -176,7 +176,7 @@ class Source:
     type: str | None = None
     """The data type of these rows, for `group_by_type`. Null: text, image or video, row by row."""
     columns: dict[str, str] = field(default_factory=dict)
-    """Our key: the name that it has in this source, e.g. {question: problem}."""
+    """Our key: the name that it has in this source, e.g. {question: problem}. Dots reach into objects."""
     name: str | None = None
     """The name in logs and scores. Null: the file's name."""
     split: str | None = None
@@ -191,8 +191,19 @@ class Source:
     """Likewise the answer."""
     score_by: str | None = None
     """Also score the rows apart for each value of this key, as val/<value>/<metric>."""
+    records: str | None = None
+    """Where the list of rows is in a JSON object around it, e.g. data.rows. Null: its only list of objects."""
+    ignore: list[str] = field(default_factory=list)
+    """Keys that mean nothing here."""
 
     def __post_init__(self) -> None:
+        texts = (self.prompt, self.system, self.answer, self.score_by, self.records)
+        require(
+            all(isinstance(text, str | None) for text in texts),
+            f"In the source {self.path}, prompt, system, answer, score_by and records must be text. In YAML, put a "
+            'template in quotes: "{question}".',
+        )
+        require(isinstance(self.ignore, list | tuple), f"The `ignore` of {self.path} must be a list, such as [source].")
         require(self.weight > 0, f"The weight of {self.path} is {self.weight}; it must be above 0.")
 
 

@@ -16,7 +16,7 @@ import pytest
 from media_files import image_bytes, noise
 
 from vl_lightning.data import limits
-from vl_lightning.data.containers import open_tables, text
+from vl_lightning.data.containers import open_tables, stored
 from vl_lightning.data.layouts import RowReader
 from vl_lightning.errors import RowError, UserError
 from vl_lightning.options import Source
@@ -77,7 +77,7 @@ def test_text_containers_give_the_records_and_their_true_lines(load, encoding, n
 
 @pytest.mark.parametrize("size", [1, 2, 7, 64])
 def test_records_across_block_bounds(load, monkeypatch, size):
-    monkeypatch.setattr(text, "_BLOCK_BYTES", size)
+    monkeypatch.setattr(stored, "_BLOCK_BYTES", size)
     rows = [*RECORDS, {"n": -1.5e-30, "long": "\U0001f600" * 9, "flags": [True, False, None]}]
     (lines,) = load("a.jsonl", "".join(f"{json.dumps(row)} \r\n\r\n" for row in rows))
     (array,) = load("a.json", "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]")
@@ -181,7 +181,8 @@ def test_an_oversized_arrow_row(load, monkeypatch):
         ("a.csv", 'question,answer\nQ,"open\nR,B\n', "a.csv:2: a quote is not closed"),
         ("a.csv", "question,Answer,answer\nQ,A,B\n", "2 columns named 'answer'"),
         ("a.csv", "question\nQ".encode("utf-16") + b"x", "Save it as UTF-8"),
-        ("a.jsonl.gz", gzip.compress(b"{}", mtime=0), "compressed"),
+        ("a.jsonl", gzip.compress(b"{}", mtime=0), "compressed"),
+        ("a.jsonl.gz", gzip.compress(b"{}", mtime=0)[:-9], "cut short"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("notes.md", "# Notes", "not a data file"),
     ],

@@ -7,6 +7,7 @@ import pytest
 from media_files import numbered_frames, write_image, write_video
 
 from vl_lightning.data.layouts import RowReader
+from vl_lightning.data.layouts.watched import Padded
 from vl_lightning.data.row import Box, Image, Ref, Turn, Video
 from vl_lightning.errors import RowError, UserError
 from vl_lightning.options import Source
@@ -131,7 +132,7 @@ def test_tool_calls_in_every_spelling():
     turns = (Turn("user", ("Q",)), Turn("assistant", (), (CALL,)), Turn("tool", ("ok",)))
     for record in (
         openai('{"by": 2}'),
-        openai({"by": 2, "padding": None}),
+        openai(Padded({"by": 2, "padding": None})),
         llava(("human", "Q"), ("function_call", json.dumps(CALL)), ("observation", "ok"), tools=json.dumps([TOOL])),
         llava(("user", "Q"), ("tool_call", json.dumps(CALL)), ("tool_response", "ok"), tools=[json.dumps(TOOL)]),
     ):

@@ -92,6 +92,7 @@ def folder(tmp_path_factory):
 @given(st.data())
 def test_layouts(folder, data):
     record = data.draw(st.sampled_from(SOUND_RECORDS))
+    assert RowReader(Source("rows"), folder)(record).turns
     for _ in range(data.draw(st.integers(1, 2))):
         record = changed(data.draw, record)
     with suppress(RowError):
@@ -111,6 +112,7 @@ def test_layouts(folder, data):
 def test_containers(folder, tmp_path_factory, data):
     sound = data.draw(st.sampled_from(sorted(folder.glob("a.*"))))
     path = tmp_path_factory.mktemp("case", numbered=True) / sound.name
+    assert len(records(open_tables(Source(str(sound)), "train", folder / ".cache"))) == 2
     path.write_bytes(damaged(data.draw, sound.read_bytes()))
     with suppress(UserError):
         (table,) = open_tables(Source(str(path)), "train", path.parent)
@@ -136,7 +138,9 @@ def test_any_json_comes_back_unchanged(tmp_path_factory, rows, data):
 @fuzz(300)
 @given(st.sampled_from(["JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF"]), st.data())
 def test_images(format, data):
-    image = Image(damaged(data.draw, image_bytes(noise(6, 4), format)))
+    sound = image_bytes(noise(6, 4), format)
+    assert probe_image(Image(sound)) == (6, 4) and load_image(Image(sound)).shape == (4, 6, 3)
+    image = Image(damaged(data.draw, sound))
     with suppress(RowError):
         width, height = probe_image(image)
         assert load_image(image).shape == (height, width, 3)
@@ -145,6 +149,8 @@ def test_images(format, data):
 @fuzz(200)
 @given(st.sampled_from(["mp4", "webm", "avi"]), st.data())
 def test_videos(folder, ending, data):
+    sound = Video(str(folder / f"v.{ending}"))
+    assert len(probe_video(sound).times) == 26 and len(list(load_frames(sound, [0, 25]))) == 2
     video = Video(damaged(data.draw, (folder / f"v.{ending}").read_bytes()))
     with suppress(RowError):
         info = probe_video(video)

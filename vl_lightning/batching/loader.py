@@ -17,7 +17,7 @@ from vl_lightning.batching.packing import Packer
 from vl_lightning.batching.sampler import GroupBatchSampler, PackRows
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.index import problem_of
-from vl_lightning.data.sample import Sample
+from vl_lightning.data.sample import Media, Sample
 from vl_lightning.errors import RowError, UserError
 from vl_lightning.pack import Batch, Problem
 
@@ -34,6 +34,8 @@ class BatchMaker:
     cache: FeatureCache | None = None
     to_answer: Callable[[Sample], Sample] | None = None
     """Given for evaluation: `Encoder.to_answer`."""
+    augment: Callable[[Media, int], Tensor] | None = None
+    """Loads an image or video as it is in the given epoch."""
 
     def __getitem__(self, numbers: PackRows) -> Batch:
         samples, broken = [], {}
@@ -43,14 +45,18 @@ class BatchMaker:
                 sample = self._unchanged_sample(number)
                 for item in sample.media:
                     if item.key not in loaded:
-                        features = self.cache.get(item.key) if self.cache else None
-                        loaded[item.key] = (item.load(), False) if features is None else (features, True)
+                        loaded[item.key] = self._load(item, numbers.epoch)
                 samples.append((number, self.to_answer(sample) if self.to_answer else sample))
             except RowError as error:
                 broken[number] = problem_of(error, self.dataset.where(number))
             except UserError as error:  # raised from here, it would stop one rank and leave the others waiting
                 broken[number] = Problem(f"row {number + 1}", "unreadable data file", str(error), "Run again.")
         return Batch(self.packer.pack(samples, loaded), numbers.step, broken)
+
+    def _load(self, media: Media, epoch: int) -> tuple[Tensor, bool]:
+        if self.cache and (features := self.cache.get(media.key)) is not None:
+            return features, True
+        return self.augment(media, epoch) if self.augment else media.load(), False
 
     def _unchanged_sample(self, number: int) -> Sample:
         sample, indexed = self.dataset.sample(number), self.dataset.columns[number]

@@ -18,6 +18,7 @@ class PackRows(list[int]):
     """The row numbers of one pack, and the totals of the step that it belongs to."""
 
     step: StepTotals
+    epoch: int = 0
 
 
 class Splitter:
@@ -134,7 +135,9 @@ class GroupBatchSampler(Sampler[list[int]]):
         for rows in self.plan.steps(self.epoch)[self.first_step :]:
             packs = self._split(rows)
             # Neighbours in this order weigh about the same, so ranks wait little for each other.
-            yield from _own_packs(packs, self.splitter.totals(rows, self.heads), self.rank, self.world_size)
+            for pack in _own_packs(packs, self.splitter.totals(rows, self.heads), self.rank, self.world_size):
+                pack.epoch = self.epoch
+                yield pack
 
     def fit_accumulation(self, epochs: float) -> None:
         """Raises `accumulation` until the packs of every step of these epochs fit."""

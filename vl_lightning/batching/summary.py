@@ -17,6 +17,7 @@ from vl_lightning.data.sample import Sample
 from vl_lightning.pack import IGNORE, Problem
 
 _STEPS_TO_SAMPLE = 500
+_MOST_KEYS = 100
 
 
 def statistics(dataset: Dataset) -> dict[str, Any]:
@@ -36,6 +37,7 @@ def statistics(dataset: Dataset) -> dict[str, Any]:
         "types": by_name(dataset.type_names, dataset.types),
         "sources": by_name(dataset.source_names, dataset.sources),
         "notes": dict(dataset.notes),
+        "unused": {source: sorted(names)[:_MOST_KEYS] for source, names in dataset.unused.items() if names},
         "histogram": [[low + n * width, min(low + (n + 1) * width - 1, high), rows] for n, rows in enumerate(counts)],
     }
 
@@ -46,7 +48,9 @@ def headline(split: str, stats: dict[str, Any]) -> str:
     lines = [
         f"{split}: {stats['rows']:,} rows ({types or 'none usable'}), {stats['tokens']:,} tokens, {share:.1%} labelled"
     ]
-    return "\n".join(lines + [f"  {count:,} rows: {note}" for note, count in stats["notes"].items()])
+    lines += [f"  {count:,} rows: {note}" for note, count in stats["notes"].items()]
+    lines += [f"  unused keys in {source}: {', '.join(names)}" for source, names in stats["unused"].items()]
+    return printable("\n".join(lines))
 
 
 def histogram(stats: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from vl_lightning.batching import summary
 from vl_lightning.cli.parsing import KitCLI
+from vl_lightning.cli.sheet import write_sheet
 from vl_lightning.console import printable, say
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.presets import write_preset
@@ -48,17 +49,22 @@ class _Check(_DataCLI):
         super().add_arguments_to_parser(parser)
         parser.add_argument("--show", type=int, default=0, help="Print this many rows as the model sees them.")
         parser.add_argument("--deep", action="store_true", help="Also decode every image and sampled frame.")
+        parser.add_argument("--sheet", type=str, help="Save the first rows' pictures, with boxes, as this new PNG.")
 
     def perform(self) -> None:
         data = self.datamodule
         splits = [split for split in _SPLITS if data.has(split)]
         require(splits, "There is nothing to check. Give --data.train, or a --config that has data.")
         require(self.config.show >= 0, f"--show is {self.config.show}; it must be 0 or more.")
+        sheet = self.config.sheet and Path(self.config.sheet)
+        require(not (sheet and sheet.exists()), f"{sheet} exists. Remove it, or give another --sheet.")
         bad = 0
         for split in splits:
             dataset = data.dataset(split, self.config.deep)
             self._describe(split, dataset)
             bad += len(dataset.problems)
+        if sheet:
+            say(f"Wrote {write_sheet(data, splits[0], sheet)} pictures of data.{splits[0]} to {sheet}.")
         if bad:
             say(f"{bad:,} bad row(s).")
             sys.exit(1)

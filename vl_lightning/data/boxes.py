@@ -23,7 +23,8 @@ def box_text(box: Box, media: list[Media], frontend: Frontend) -> str:
         )
     extent = frontend.box_extent(image)
     inside = [min(max(fraction, 0), 1) for fraction in fractions]
-    return frontend.box_text([round(fraction * extent[axis % 2]) for axis, fraction in enumerate(inside)])
+    values = [round(fraction * extent[axis % 2]) for axis, fraction in enumerate(inside)]
+    return str(values) if box.in_json else frontend.box_text(values)
 
 
 def pixels_per_unit(image: Media, frontend: Frontend) -> tuple[float, float]:

@@ -49,6 +49,11 @@ class Chat:
         # A turn with reasoning follows the prompt that turns thinking on, whatever the template's default.
         question = [Turn("user", ("x",))]
         prompts = self._render(question, (), [], True), self._render(question, (), [], True, enable_thinking=True)
+        require(
+            markers.assistant in prompts[0],
+            "The processor's template is no chat template: it writes no turns, as is usual for a base model. Set "
+            "data.processor_path to a processor that has one, such as that of the Instruct model.",
+        )
         self._prefills = [prefill for prompt in prompts if (prefill := prompt.rpartition(markers.assistant)[2])]
 
     def fingerprint(self) -> str:
@@ -67,10 +72,10 @@ class Chat:
         With `ask`, the chat ends with the opening of an assistant turn.
         """
         text = self._render(turns, tools, media, ask, **flags)
-        turn_weights = [turn.weight for turn in turns if turn.role == "assistant"] + [0.0] * ask
+        answers = [turn for turn in turns if turn.role == "assistant"] + [Turn("assistant", (), weight=0.0)] * ask
         blocks = [block for block in self._between_turns.split(text) if block]
         header, system = self._markers.assistant, self._markers.system
-        if sum(block.startswith(header) for block in blocks) != len(turn_weights):
+        if sum(block.startswith(header) for block in blocks) != len(answers):
             raise RowError("template drops a turn", "the chat template lost an assistant turn", "Check the roles.")
         if any(turn.role == "system" for turn in turns[1:]) and not any(b.startswith(system) for b in blocks[1:]):
             raise RowError("template drops a turn", "a system turn is not the first turn", "Move it to the start.")
@@ -83,10 +88,13 @@ class Chat:
             if block.startswith(header):
                 answer_start = start + _common_length(ids[start:], self._header)
                 prefill = next((text for text in self._prefills if block.startswith(text, len(header))), "")
-                spans.append((answer_start + len(self._ids(prefill, sizes)), len(ids)))
+                spans.append((answer_start + len(self._ids(prefill, sizes)), len(ids), start, block))
         weights = np.zeros(len(ids), np.float32)
-        for (first, stop), weight in zip(spans, turn_weights, strict=True):
-            weights[first:stop] = weight
+        for (first, stop, start, block), turn in zip(spans, answers, strict=True):
+            weights[first:stop] = turn.weight
+            for end, weight in reversed(_opening_ends(block, len(header), turn)):
+                before = self._ids(block[:end], sizes)
+                weights[first : start + _common_length(ids[start:], before)] = weight
         return np.array(ids, np.int64), weights, answer_start
 
     def text_of(self, turn: Turn, media: list[Media]) -> str:
@@ -185,6 +193,17 @@ class Chat:
         if isinstance(value, dict):
             return {self._hidden(key): self._hidden(item) for key, item in value.items()}
         return [self._hidden(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _opening_ends(block: str, start: int, turn: Turn) -> list[tuple[int, float]]:
+    """Where each of a turn's weighted openings ends in its rendered text, which may differ in white space."""
+    ends = []
+    for text, weight in turn.openings:
+        pattern = r"\s*".join(map(re.escape, re.findall(r"</?think>|[^\s<]+|<", text)))
+        if found := re.compile(pattern + r"\s*" * text[-1:].isspace()).search(block, start):  # reasoning may be gone
+            start = found.end()
+            ends.append((start, weight))
+    return ends
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

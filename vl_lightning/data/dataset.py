@@ -50,6 +50,10 @@ class Dataset:
         self.input_rows = np.flatnonzero((columns["tokens"] > 0) & (columns["tokens"] <= max_length))
         self.columns = columns[self.input_rows] if self.problems else columns
         self.notes: Counter[str] = sum((file.index.notes for file in files), Counter())
+        self.unused: dict[str, set[str]] = {}
+        """By source: the keys that nothing read."""
+        for file in files:
+            self.unused.setdefault(file.name, set()).update(file.index.unused)
         self.source_names = list(dict.fromkeys(file.name for file in files))
         self.type_names = list(dict.fromkeys([*MODALITIES, *(file.type for file in files if file.type)]))
 
@@ -122,7 +126,7 @@ class Dataset:
     def _held_out(self, chosen: np.ndarray) -> "Dataset":
         """Problems and notes are counted once, with the training rows."""
         subset = self._subset(chosen)
-        subset.problems, subset.notes = {}, Counter()
+        subset.problems, subset.notes, subset.unused = {}, Counter(), {}
         return subset
 
     def _subset(self, chosen: np.ndarray) -> "Dataset":

@@ -1,7 +1,7 @@
 """Row -> Sample."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -14,6 +14,7 @@ from vl_lightning.data.chat import Chat
 from vl_lightning.data.containers import Table
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.layouts import RowReader
+from vl_lightning.data.limits import brief
 from vl_lightning.data.row import Row, Turn
 from vl_lightning.data.sample import Media, Sample
 from vl_lightning.errors import RowError
@@ -62,15 +63,12 @@ class Encoder:
             targets = {name: head.target(row) for name, head in self.heads.items()}
             sample.targets = {name: target for name, target in targets.items() if target is not None}
             has_content = any(
-                turn.role == "assistant" and turn.weight and (turn.tool_calls or self.chat.text_of(turn, media).strip())
+                turn.tool_calls or self.chat.text_of(turn, media).strip()
                 for turn in turns
+                if turn.role == "assistant" and (turn.weight or any(weight for _, weight in turn.openings))
             )
             if not (sample.targets or self.token_loss and has_content):
-                raise RowError(
-                    "nothing to learn",
-                    "the row has no head target" if not self.token_loss else "no assistant turn has text to learn",
-                    "Add the answer, name its key in `columns`, or remove the row.",
-                )
+                raise _nothing_to_learn(row, self.token_loss)
         return sample
 
     def to_answer(self, sample: Sample, predicting: bool, generation: Generation | None) -> Sample:
@@ -109,18 +107,44 @@ class Encoder:
 class ChatSource:
     """The rows of one data file."""
 
-    def __init__(self, table: Table, reader: RowReader, encoder: Encoder, predicting: bool, settings: object) -> None:
-        self.table, self.reader, self.encoder, self.predicting = table, reader, encoder, predicting
-        self.fingerprint = digest(table.fingerprint, table.folder, encoder.fingerprint, predicting, settings)
+    def __init__(
+        self,
+        table: Table,
+        reader: RowReader,
+        encoder: Encoder,
+        predicting: bool,
+        settings: object,
+        guard: Callable[[Row], None] | None = None,
+    ) -> None:
+        """`guard` raises RowError for a row that the run cannot take."""
+        self.table, self.reader, self.encoder, self.predicting, self.guard = table, reader, encoder, predicting, guard
+        facts = (table.fingerprint, table.folder, encoder.fingerprint, predicting, settings, guard is None)
+        self.fingerprint = digest(*facts) if table.fingerprint else ""
 
     def __len__(self) -> int:
         return len(self.table)
 
     def sample(self, number: int) -> Sample:
-        return self.encoder.encode(self.reader(self.table.record(number)), self.predicting)
+        row = self.reader(self.table.record(number))
+        if self.guard:
+            self.guard(row)
+        return self.encoder.encode(row, self.predicting)
 
     def where(self, number: int) -> str:
         return self.table.where(number)
+
+
+def _nothing_to_learn(row: Row, token_loss: bool) -> RowError:
+    cause = "no assistant turn has text to learn" if token_loss else "the row has no head target"
+    remedy = "Add the answer, or remove the row." if token_loss else "Name its key in the head's `field`."
+    spare = [name for name in row.unused if "." not in name]
+    if token_loss and spare and row.turns[-1].role != "assistant":
+        has_question = any(isinstance(part, str) for part in row.turns[-1].parts)
+        question = f"question: {spare[0]}, " if len(spare) > 1 and not has_question else ""
+        prompt = "" if question or has_question else ' and `prompt: "..."`'
+        remedy = f"Name the keys in the source, as in `columns: {{{question}answer: {spare[-1]}}}`{prompt}."
+    keys = ", ".join(map(brief, list(row.fields)[:20]))
+    return RowError("nothing to learn", f"{cause}; the row's keys are {keys}", remedy)
 
 
 def without_thinking(text: str) -> str:

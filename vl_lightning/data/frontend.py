@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import ClassVar, Protocol
 
 import numpy as np
+from torch import Tensor
 from transformers import ProcessorMixin
 
 from vl_lightning.data.preprocessing import Preprocessing
@@ -83,6 +84,10 @@ class Frontend(ABC):
     @abstractmethod
     def grid_fault(self, grid: Grid, is_video: bool) -> str | None:
         """Why the tower cannot take this grid."""
+
+    @abstractmethod
+    def picture(self, patches: Tensor, grid: Grid) -> Tensor:
+        """(3, height, width): an image, or a frame of a video, put together again."""
 
     def positions(self, sample: Sample) -> np.ndarray:
         """(axes, tokens), as the model gives them to this row alone."""

@@ -15,12 +15,11 @@ import numpy as np
 import xxhash
 from filelock import FileLock
 
-from vl_lightning import __version__
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.parallel import in_chunks
 from vl_lightning.data.sample import Sample, SampleSource
 from vl_lightning.errors import RowError, UserError
-from vl_lightning.files import atomic_folder, digest, file_stamp, read_json
+from vl_lightning.files import atomic_folder, code_digest, digest, file_stamp, read_json
 from vl_lightning.pack import IGNORE, Problem
 
 MODALITIES = ("text", "image", "video")
@@ -47,6 +46,8 @@ class Index:
     """One entry for each file or blob that a row shows."""
     problems: dict[int, Problem] = field(default_factory=dict)
     notes: Counter[str] = field(default_factory=Counter)
+    unused: set[str] = field(default_factory=set)
+    """Keys that nothing read."""
 
 
 def problem_of(error: RowError, where: str) -> Problem:
@@ -59,9 +60,9 @@ def load_index(source: SampleSource, frontend: Frontend, heads: list[str], cache
     With `deep`, all media are decoded as well, and the cache is passed over.
     """
     scanner = _Scanner(source, frontend, heads, deep)
-    if deep:
+    if deep or not source.fingerprint:
         return _build(scanner, None)
-    folder = cache / "index" / digest(__version__, COLUMNS.descr, source.fingerprint)
+    folder = cache / "index" / digest(code_digest(), source.fingerprint)
     before = file_stamp(str(folder / "rows.npy"))
     if (index := _read(folder, scanner)) is not None:  # without the lock, so that ranks need not take turns
         return index
@@ -102,8 +103,9 @@ class _Scanner:
             origins += [(number, _hash(name)) for name in names]
             files.update(stamps)
             index.rows[place] = self._columns(sample, [stamp.partition("-")[0] for stamp in stamps.values()])
-            if sample.row and sample.row.notes:
+            if sample.row:
                 index.notes.update(set(sample.row.notes))
+                index.unused.update(sample.row.unused)
         index.origins = np.array(origins, _ORIGINS)
         return index, files
 
@@ -147,6 +149,7 @@ def _build(scanner: _Scanner, files: TextIO | None) -> Index:
         origins.append(part.origins)
         index.problems |= part.problems
         index.notes += part.notes
+        index.unused |= part.unused
         if files:
             files.write(json.dumps(stamps) + "\n")
     index.origins = np.concatenate(origins)
@@ -158,7 +161,8 @@ def _write(folder: Path, index: Index) -> None:
     np.save(folder / "origins.npy", index.origins)
     problems = [[number, *astuple(problem)] for number, problem in index.problems.items()]
     # In ASCII, since a file's name need not be valid Unicode.
-    (folder / "problems.json").write_text(json.dumps({"problems": problems, "notes": index.notes}))
+    stored = {"problems": problems, "notes": index.notes, "unused": sorted(index.unused)}
+    (folder / "problems.json").write_text(json.dumps(stored))
 
 
 def _read(folder: Path, scanner: _Scanner) -> Index | None:
@@ -174,7 +178,7 @@ def _read(folder: Path, scanner: _Scanner) -> Index | None:
         rows, origins = (np.load(folder / name) for name in ("rows.npy", "origins.npy"))
         if len(rows) != len(scanner.source) or np.flatnonzero(rows["tokens"] == 0).tolist() != list(problems):
             return None
-        notes = Counter(stored["notes"])
+        notes, unused = Counter(stored["notes"]), set(stored["unused"])
     except (UserError, OSError, ValueError, KeyError, TypeError, EOFError, IndexError):
         return None
 
@@ -182,7 +186,7 @@ def _read(folder: Path, scanner: _Scanner) -> Index | None:
         return scanner.scan(numbers)[0].problems == {number: problems[number] for number in numbers}
 
     with closing(in_chunks(still_bad, list(problems))) as verdicts:
-        return Index(rows, origins, problems, notes) if all(verdicts) else None
+        return Index(rows, origins, problems, notes, unused) if all(verdicts) else None
 
 
 def _unchanged(descriptor: int, spans: Sequence[tuple[int, int]]) -> bool:

@@ -4,10 +4,13 @@ import json
 import reprlib
 from typing import Any
 
-from vl_lightning.errors import RowError
+from vl_lightning.errors import RowError, require
 
 MAX_ROW_BYTES = 128 << 20
 MAX_NESTING = 64
+MAX_UNPACKED_BYTES = 64 << 30
+MAX_UNPACKED_RATIO = 200
+ALWAYS_UNPACKED_BYTES = 64 << 20
 MAX_PIXELS = 150_000_000
 MAX_VIDEO_FRAMES = 5_000_000
 MAX_LISTED_FRAMES = 20_000
@@ -31,6 +34,12 @@ def check_row_size(size: int) -> None:
             f"it has {size:,} bytes and the limit is {MAX_ROW_BYTES:,}",
             "Keep media in files of their own and give their paths.",
         )
+
+
+def check_unpacked(size: int, packed: int, name: str) -> None:
+    """`size` bytes have come, or are declared to come, out of `packed` bytes."""
+    limit = min(MAX_UNPACKED_BYTES, max(ALWAYS_UNPACKED_BYTES, MAX_UNPACKED_RATIO * packed))
+    require(size <= limit, f"{name} unpacks to more than the limit of {limit:,} bytes. If that is right, unpack it.")
 
 
 def check_pixels(width: int, height: int, name: str) -> None:

@@ -9,6 +9,9 @@ class Image:
     source: str | bytes
     """An absolute path, an http(s) URL that the user allowed, or the encoded file."""
     max_pixels: int | None = None
+    min_pixels: int | None = None
+    size: tuple[int, int] | None = None
+    """The width and height to resize it to, whatever the limits."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Video:
     start: float | None = None
     end: float | None = None
     max_pixels: int | None = None
+    frames: int | None = None
+    """How many to take, whatever the rate."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Box:
     """Which of the row's images it lies on."""
     relative: bool = False
     """True: fractions of the width and height. False: pixels of the upright image."""
+    in_json: bool = False
+    """Written as a plain list, also in a family that has tokens for boxes."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ class Turn:
     reasoning: str | None = None
     weight: float = 1.0
     """Scales the loss of an assistant turn; 0 leaves the turn unlabelled."""
+    openings: tuple[tuple[str, float], ...] = ()
+    """Pieces that its text begins with, each with a weight of its own."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,8 @@ class Row:
     """Harmless repairs made while reading, as short fixed phrases that `check` counts."""
     group: str | None = None
     """The value of the source's `score_by`."""
+    unused: tuple[str, ...] = ()
+    """The record's keys that nothing read."""
 
     @property
     def media(self) -> list[Image | Video]:

@@ -1,6 +1,6 @@
 """A row as tokens, and what every kind of source offers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -32,6 +32,9 @@ class Media:
     interval: tuple[float, float] | None = None
     markup: str = ""
     """What stands for it in the chat, where that is more than the template writes."""
+    pictures: Callable[[], Iterable[np.ndarray]] | None = None
+    cut: Callable[[Iterable[np.ndarray]], Tensor] | None = None
+    """The two halves of `load`, where there is a file: its (height, width, 3) frames, and their patches."""
 
 
 @dataclass
@@ -64,7 +67,7 @@ class SampleSource(Protocol):
     """Chats, synthetic rows or a preset."""
 
     fingerprint: str
-    """Changes when the samples would, apart from changes in media files."""
+    """Changes when the samples would, apart from changes in media files. Empty if that cannot be known."""
 
     def __len__(self) -> int: ...
 

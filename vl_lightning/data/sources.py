@@ -2,18 +2,21 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vl_lightning.data.containers import open_tables
+from vl_lightning.data.containers.held import HeldPath
 from vl_lightning.data.dataset import IndexedFile
 from vl_lightning.data.encoding import ChatSource, Encoder
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.index import load_index
-from vl_lightning.data.layouts import RowReader
+from vl_lightning.data.layouts import RowReader, keys
+from vl_lightning.data.media.kinds import kind_of
 from vl_lightning.data.presets import is_preset, open_preset
+from vl_lightning.data.row import Row
 from vl_lightning.data.sample import SampleSource
 from vl_lightning.data.synthetic import SyntheticSource
 from vl_lightning.errors import UserError, require
@@ -24,20 +27,48 @@ _MAX_WEIGHT = 10_000
 
 
 def as_sources(value: Any, key: str) -> list[Source]:
-    """Takes one source, a list of them, or a dict of them by name."""
+    """Takes one source, a list of them, or a dict of them by name. Records in memory are a source."""
     if value is None:
         return []
     if isinstance(value, str | os.PathLike):
         return [Source(os.fspath(value))]
+    if _holds_records(value):
+        return [Source(HeldPath.of(value))]
+    require(
+        isinstance(value, list | tuple | Mapping | Source),
+        f"{key} is a {type(value).__name__}. Give a path, or records with a length and an index: a list, a "
+        "datasets.Dataset or a map-style Dataset, such as a DataLoader's .dataset.",
+    )
     if isinstance(value, list | tuple):
         return [source for item in value for source in as_sources(item, key)]
     if isinstance(value, Mapping) and "path" not in value:
         return [replace(source, name=name) for name, item in value.items() for source in as_sources(item, key)]
     source = as_options(Source, value, key)
+    if _holds_records(source.path):
+        source = replace(source, path=HeldPath.of(source.path))
     paths = (source.path, source.media_root or "")
     require(all(isinstance(path, str | os.PathLike) for path in paths), f"{key}: path and media_root must be text.")
     require(source.weight <= _MAX_WEIGHT, f"The weight of {source.path} is {source.weight}; the most is {_MAX_WEIGHT}.")
     return [replace(source, path=os.fspath(source.path), media_root=source.media_root and os.fspath(source.media_root))]
+
+
+def _holds_records(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and not _names_sources(value[0])
+    return hasattr(value, "__len__") and hasattr(value, "__getitem__") and not isinstance(value, str | bytes | Mapping)
+
+
+def _names_sources(item: Any) -> bool:
+    """As against being a record."""
+    if isinstance(item, list | tuple):
+        return all(isinstance(inner, str | os.PathLike | Mapping | Source) for inner in item)
+    if not isinstance(item, Mapping):
+        return True
+    of_a_record = {*keys.ALL} - {entry.name for entry in fields(Source)}
+    if of_a_record.intersection(map(keys.plain, item)) or any(kind_of(value) for value in item.values()):
+        return False
+    named = (value for value in item.values() if not isinstance(value, Source | Mapping | list))
+    return "path" in item or all(isinstance(value, str | os.PathLike) and os.path.exists(value) for value in named)
 
 
 @dataclass
@@ -49,6 +80,9 @@ class SourceOpener:
     synthetic: Synthetic
     cache: Path
     allow_urls: bool
+    knows_captions: bool = False
+    guard: Callable[[Row], None] | None = None
+    """For training rows."""
 
     def files(self, sources: list[Source], split: str, deep: bool = False) -> list[IndexedFile]:
         index = partial(load_index, frontend=self.frontend, heads=self.heads, cache=self.cache, deep=deep)
@@ -69,12 +103,15 @@ class SourceOpener:
             return [SyntheticSource(self.synthetic, self.frontend, split, place)]
         if is_preset(source.path):
             return [open_preset(source.path, self.frontend)]
+        encoder, predicting = self.encoder(), split == "predict"
         reading = replace(source, path="", name=None, weight=1.0, type=None)  # all that decides what a row is
-        settings, predicting = [reading, self.allow_urls, os.getcwd()], split == "predict"
-        return [
-            ChatSource(table, RowReader(source, table.folder, self.allow_urls), self.encoder(), predicting, settings)
-            for table in open_tables(source, _HUB_SPLITS[split], self.cache)
-        ]
+        settings = [reading, self.allow_urls, os.getcwd(), predicting and self.knows_captions]
+        heads, guard = [head.target for head in encoder.heads.values()], self.guard if split == "train" else None
+        sources: list[SampleSource] = []
+        for table in open_tables(source, _HUB_SPLITS[split], self.cache):
+            reader = RowReader(source, table.folder, self.allow_urls, heads, predicting, self.knows_captions)
+            sources.append(ChatSource(table, reader, encoder, predicting, settings, guard))
+        return sources
 
 
 def _names(sources: list[Source]) -> list[str]:

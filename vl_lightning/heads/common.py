@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vl_lightning.data.layouts.templates import value_at
 from vl_lightning.data.row import Row
 from vl_lightning.heads.base import RowStates
 
 
 def read_field(row: Row, name: str) -> Any:
     """None if the row has no such key, or an empty cell."""
-    value = row.fields.get(name)
+    value = value_at(row.fields, name)
     return (value.strip() or None) if isinstance(value, str) else value
 
 

@@ -56,7 +56,8 @@ class Continuation(RunCallback):
     """Restores the optimizer once every strategy has one."""
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        steps = from_every_rank(self.run.step)
+        steps, rows = zip(*from_every_rank((self.run.step, self.run.data.dataset("train").fingerprint)), strict=True)
+        require(len(set(rows)) == 1, "The ranks have different training rows. Give each the same, in the same order.")
         require(
             len(set(steps)) == 1,
             f"The ranks would resume from different steps: {sorted(set(steps))}. "

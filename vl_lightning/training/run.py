@@ -10,6 +10,7 @@ from torch import Tensor
 from vl_lightning.checkpoint.format import Snapshot
 from vl_lightning.checkpoint.optimizer_state import to_host
 from vl_lightning.configured import described
+from vl_lightning.data.layouts.reader import TEXT_AS_CAPTION
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.metrics import Scorer
 from vl_lightning.model.network import Network
@@ -110,6 +111,11 @@ class Run:
     def history(self) -> History:
         return History(self.trainer)
 
+    @cached_property
+    def knows_captions(self) -> bool:
+        """Whether this fit, or one before it, learns a record's `text` as the answer."""
+        return self.data.needs.knows_captions or TEXT_AS_CAPTION in self.data.dataset("train").notes
+
     def set_rates(self) -> None:
         """Puts the schedule's present rates into the optimizer, after a resume or a cut."""
         scheduler, step = self.trainer.lr_scheduler_configs[0].scheduler, self.trainer.global_step
@@ -141,6 +147,8 @@ class Run:
     def adapter(self, weights: dict[str, Tensor]) -> Snapshot:
         """With no training state."""
         settings = self.settings.stored() | {"global_batch_size": self.data.global_batch_size}
+        if self.knows_captions:
+            settings["text_is_caption"] = True
         description = self.tuning.description(settings, self.trainer.global_step, self.scores)
         peft_config = self.tuning.targets.peft_config(self.tuning.spec.name)
         return Snapshot(with_tied_copy(self.network, weights), peft_config, description, None, {})

@@ -18,6 +18,11 @@ from vl_lightning.tuning.optim import parameter_groups
 
 
 class Startup(RunCallback):
+    def begin(self, run: Run) -> None:
+        super().begin(run)
+        for split in run.data.splits(run.stage) if run.stage != "fit" else []:
+            say(headline(split, statistics(run.data.dataset(split))))
+
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         module.train()
         run, data, spec = self.run, self.run.data, self.run.tuning.spec
@@ -79,7 +84,9 @@ def _notes(run: Run) -> list[str]:
         notes.append(
             advice if data.shares_prefixes else "This family cannot share prefixes exactly, so each row runs whole."
         )
-    if data.caches_features("train") and run.network.tower.is_frozen:
+    if data.transform:
+        notes.append("data.transform changes the training pictures in each epoch, so their features are not cached.")
+    elif data.caches_features("train") and run.network.tower.is_frozen:
         notes.append(f"Vision features are cached in {data.cache}, up to {data.feature_cache_gb:g} GB.")
     elif data.feature_cache is True:
         notes.append("The vision tower trains, so its features cannot be cached.")

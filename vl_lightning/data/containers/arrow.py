@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.dataset
 
 from vl_lightning.data import limits
-from vl_lightning.data.containers.table import Table
+from vl_lightning.data.containers.table import Table, fingerprint_of
+from vl_lightning.data.layouts.watched import Padded
 from vl_lightning.errors import RowError, UserError
 from vl_lightning.files import atomic_file
 
@@ -22,7 +23,7 @@ _READ_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError, KeyError)
 
 class ArrowTable(Table):
     def __init__(self, path: Path, name: str, folder: Path | None, cache: Path) -> None:
-        super().__init__(path, name, folder)
+        super().__init__(name, folder, fingerprint_of([path]))
         self._path = cache.absolute() / "tables" / f"{self.fingerprint}.arrow"
         with path.open("rb") as file:
             form = _CONVERTED.get(file.read(4))
@@ -35,7 +36,6 @@ class ArrowTable(Table):
         self._validated: set[int] = set()
         batches = self._record_batches()
         self._starts = [0, *itertools.accumulate(batch.num_rows for batch in batches)]
-        self._json_columns = [item.name for item in batches[0].schema if "arrow.json" in str(item)] if batches else []
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_mapped": None}
@@ -54,15 +54,9 @@ class ArrowTable(Table):
             if number not in self._validated:  # Arrow trusts the offsets in a file, and crashes on damaged ones.
                 batch.validate(full=True)
                 self._validated.add(number)
-            row = batch.slice(index - self._starts[number], 1)
-            size = row.nbytes if batch.get_total_buffer_size() > limits.MAX_ROW_BYTES else 0
-            record = row.to_pylist(maps_as_pydicts="strict")[0] if size <= limits.MAX_ROW_BYTES else {}
         except _READ_ERRORS as error:
-            raise RowError("damaged row", str(error), "Write or download the file again.") from None
-        limits.check_row_size(size)
-        for column in self._json_columns:
-            record[column] = _parse_json_values(record[column], batch.schema.field(column).type)
-        return record
+            raise _damaged(error) from None
+        return arrow_record(batch.slice(index - self._starts[number], 1))
 
     def _record_batches(self) -> list[pa.RecordBatch]:
         if self._mapped is None:
@@ -70,6 +64,20 @@ class ArrowTable(Table):
             with _reading(self.name), pa.memory_map(str(self._path)) as file:
                 self._mapped = list(pa.ipc.open_stream(file.read_buffer()))
         return self._mapped
+
+
+def arrow_record(row: pa.RecordBatch | pa.Table) -> dict[str, Any]:
+    try:
+        size = row.nbytes if row.get_total_buffer_size() > limits.MAX_ROW_BYTES else 0
+        record = row.to_pylist(maps_as_pydicts="strict")[0] if size <= limits.MAX_ROW_BYTES else {}
+    except _READ_ERRORS as error:
+        raise _damaged(error) from None
+    limits.check_row_size(size)
+    return {item.name: _typed(record[item.name], item.type) for item in row.schema}
+
+
+def _damaged(error: Exception) -> RowError:
+    return RowError("damaged row", str(error), "Write or download the file again.")
 
 
 def write_arrow(batches: Iterable[pa.RecordBatch], path: Path) -> None:
@@ -93,12 +101,12 @@ def _reading(name: str) -> Iterator[None]:
         raise UserError(f"{name} is damaged or cut short ({error}). Write or download it again.") from None
 
 
-def _parse_json_values(value: Any, kind: pa.DataType) -> Any:
-    """`datasets` stores values of mixed types, such as a message's content, as JSON text."""
+def _typed(value: Any, kind: pa.DataType) -> Any:
+    """Marks structs, and parses the JSON text in which `datasets` stores values of mixed types."""
     if isinstance(value, str) and isinstance(kind, pa.JsonType):
         return limits.parse_json(value)
     if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_parse_json_values(item, kind.value_type) for item in value]
+        return [_typed(item, kind.value_type) for item in value]
     if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {item.name: _parse_json_values(value[item.name], item.type) for item in kind}
+        return Padded({item.name: _typed(value[item.name], item.type) for item in kind})
     return value

@@ -1,22 +1,20 @@
 """CSV and TSV, as spreadsheets and scripts write them."""
 
-import ast
 import csv
 import itertools
 import json
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any, TextIO
+from typing import TextIO
 
 from vl_lightning.data import limits
 from vl_lightning.data.containers.streams import Rows
 from vl_lightning.data.layouts import keys
+from vl_lightning.data.layouts.values import structure_in
 from vl_lightning.errors import RowError, UserError, require
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 30  # Lines; a title may stand above the header.
-_MAX_LITERAL = 1 << 20
 
 
 def csv_rows(file: TextIO, name: str, columns: Mapping[str, str]) -> Rows:
@@ -91,26 +89,8 @@ def _record(cells: list[str], header: list[str], verbatim: set[str], separator: 
             "wrong cell count", detail, f"Give every cell, and put those that hold {separator!r} in quotes."
         )
     record = {
-        name: None if not cell.strip() else cell if name in verbatim else _structure(cell)
+        name: None if not cell.strip() else cell if name in verbatim else structure_in(cell)
         for name, cell in zip(header, cells, strict=False)
         if name
     }
     return json.dumps(record, ensure_ascii=False)
-
-
-def _structure(cell: str) -> Any:
-    """The list or object in a cell, written as JSON or as pandas prints it. Any other cell stays text."""
-    text = cell.strip()
-    if text[0] not in "[{" or text[-1] not in "]}":
-        return cell
-    try:
-        return limits.parse_json(text)
-    except RowError:
-        # NumPy prints ['a' 'b'], which Python would read as one string.
-        if len(text) > _MAX_LITERAL or "' '" in text or "'\n '" in text:
-            return cell
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return limits.parse_json(json.dumps(ast.literal_eval(text)))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return cell

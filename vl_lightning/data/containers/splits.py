@@ -31,10 +31,21 @@ def files_of_split(files: list[Path], folder: Path, split: str, asked: bool) -> 
             named = [split]
         if named:
             by_split.setdefault(named[-1], []).append(file)
-    if not by_split or (len(by_split) == 1 and not asked):
+    unnamed = sorted(set(files).difference(*by_split.values()))
+    if not by_split:
         if asked:
             raise UserError(f"No file in {folder} is named after the split {split!r}. Remove the source's `split`.")
         return files
-    if unnamed := sorted(set(files).difference(*by_split.values())):
+    if len(by_split) == 1 and not asked and (not unnamed or split == "train" and "train" in by_split):
+        return files
+    if unnamed and "train" not in by_split:  # beside test.jsonl, data.jsonl is what there is to train on
+        by_split["train"], unnamed = unnamed, []
+    if unnamed:
         raise UserError(f"Cannot tell which split {unnamed[0]} belongs to. Give a file or a glob instead of {folder}.")
     return by_split[choose_split(split, by_split, str(folder))]
+
+
+def folder_of_split(folder: Path, split: str, asked: bool) -> Path:
+    """The subfolder that is named after the split, if the folder is divided in that way."""
+    named = [item.name for item in sorted(folder.iterdir()) if item.is_dir() and item.name in _SPLIT_OF]
+    return folder / choose_split(split, named, str(folder)) if named or asked else folder

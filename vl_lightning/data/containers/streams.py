@@ -8,8 +8,8 @@ from typing import TextIO
 from vl_lightning.data import limits
 from vl_lightning.errors import RowError, UserError
 
-Rows = Iterator[tuple[int, str | RowError]]
-"""Each record's line number, with its JSON text or the reason why it has none."""
+Rows = Iterator[tuple[int | str, str | RowError]]
+"""Each record's line number or other place, with its JSON text or the reason why it has none."""
 
 CHARADES_LINE = re.compile(r"\s*(\S+)\s+(-?\d+(?:\.\d*)?)\s+(-?\d+(?:\.\d*)?)\s*##(.*)")
 _NOT_BETWEEN = re.compile(r"[^\s,]")
@@ -30,7 +30,8 @@ def charades_rows(file: TextIO) -> Rows:
 
 def json_rows(file: TextIO, name: str) -> Rows:
     """The items of an array, or objects that follow one another."""
-    decode = json.JSONDecoder(strict=False, parse_int=str).raw_decode
+    # Only where each one ends is needed, so nothing is built.
+    decode = json.JSONDecoder(strict=False, parse_int=str, object_pairs_hook=len).raw_decode
     text, line, counted, in_array = file.read(), 1, 0, False
     item = _NOT_BETWEEN.search(text)
     while item:

@@ -4,19 +4,19 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from vl_lightning.files import digest
-
-_CACHE_FORMAT = 1
+from vl_lightning.files import code_digest, digest, file_stamp
 
 
 class Table(ABC):
-    """The records of one file, in any order. It can be pickled, and used on both sides of a fork."""
+    """Records, in any order. It can be pickled, and used on both sides of a fork.
 
-    def __init__(self, path: Path, name: str, folder: Path | None) -> None:
-        status = path.stat()
-        self.name = name
-        self.folder = folder
-        self.fingerprint = digest(_CACHE_FORMAT, path.resolve(), status.st_size, status.st_mtime_ns)
+    Args:
+        folder: Where relative media paths start.
+        fingerprint: Changes when the records do. Empty if that cannot be known.
+    """
+
+    def __init__(self, name: str, folder: Path | None, fingerprint: str) -> None:
+        self.name, self.folder, self.fingerprint = name, folder, fingerprint
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -32,3 +32,7 @@ class Table(ABC):
     def _check_index(self, index: int) -> None:
         if not 0 <= index < len(self):
             raise IndexError(f"{self.name} has no record {index}")
+
+
+def fingerprint_of(files: list[Path], *settings: object) -> str:
+    return digest(code_digest(), [(file.absolute(), file_stamp(file)) for file in files], settings)

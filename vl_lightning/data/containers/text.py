@@ -1,120 +1,35 @@
-"""Text files as tables. JSON Lines is read in place; the others are converted to it once."""
+"""Text files as tables."""
 
-import functools
-import json
-import os
-import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
 
-import numpy as np
-
-from vl_lightning.data import limits
 from vl_lightning.data.containers import sniff
+from vl_lightning.data.containers.coco import image_folder
 from vl_lightning.data.containers.delimited import csv_rows
+from vl_lightning.data.containers.packed import unpacked
+from vl_lightning.data.containers.stored import StoredTable
 from vl_lightning.data.containers.streams import Rows, charades_rows, json_rows, line_rows
-from vl_lightning.data.containers.table import Table
-from vl_lightning.errors import RowError, UserError
-from vl_lightning.files import atomic_file, digest
-
-_ENTRY = struct.Struct("<qqq")  # A record's offset, size and line number. A negative size marks a stored error.
-_BLOCK_BYTES = 4 << 20
+from vl_lightning.data.containers.table import fingerprint_of
+from vl_lightning.data.containers.wrapped import unwrapped_rows
+from vl_lightning.errors import UserError, require
+from vl_lightning.options import Source
 
 
-class TextTable(Table):
-    def __init__(self, path: Path, name: str, cache: Path, columns: Mapping[str, str]) -> None:
-        super().__init__(path, name, path.absolute().parent)
-        encoding, head = sniff.read_head(path)
-        form = sniff.text_form(path, head)
-        stem = cache.absolute() / "tables" / digest(self.fingerprint, form, columns if form == "csv" else None)
-        in_place = form == "jsonl" and encoding.startswith("utf-8") and ("\n" in head or "\r" not in head)
-        index, data = stem.with_suffix(".index"), path.resolve() if in_place else stem.with_suffix(".jsonl")
-        if not (index.exists() and data.exists()):
-            with atomic_file(index) as draft, draft.open("wb") as entries:
-                if in_place:
-                    entries.writelines(_scan_lines(path))
-                else:
-                    _convert(_rows(path, name, encoding, form, columns), data, entries)
-        self._index, self._data = str(index), str(data)
-        self._length = index.stat().st_size // _ENTRY.size
-        # A converted copy is the same whoever wrote it, but the user's own file may change under us.
-        self._version = _version(data.stat()) if in_place else None
-
-    def __len__(self) -> int:
-        return self._length
-
-    def where(self, index: int) -> str:
-        return f"{self.name}:{self._entry(index)[2]}"
-
-    def record(self, index: int) -> dict[str, Any]:
-        offset, size, _ = self._entry(index)
-        limits.check_row_size(size)
-        raw = self._read(self._data, offset, abs(size), self._version)
-        if size < 0:
-            raise RowError(*json.loads(raw))
-        try:
-            text = raw.decode().lstrip("\ufeff")
-        except UnicodeDecodeError as error:
-            near = raw[max(error.start - 20, 0) : error.start + 20].decode(errors="replace")
-            detail = f"byte 0x{raw[error.start]:02x} in {near!r} is not UTF-8"
-            raise RowError("wrong encoding", detail, "Save the file as UTF-8.") from None
-        record = limits.parse_json(text)
-        if not isinstance(record, dict):
-            raise RowError("not an object", f"the row is {limits.brief(record)}", "Write each row as a JSON object.")
-        return record
-
-    def _entry(self, index: int) -> tuple[int, int, int]:
-        self._check_index(index)
-        return _ENTRY.unpack(self._read(self._index, index * _ENTRY.size, _ENTRY.size, None))
-
-    def _read(self, path: str, offset: int, size: int, version: tuple[int, int] | None) -> bytes:
-        try:
-            file = _open(path, self.fingerprint)
-            if version is None or version == _version(os.fstat(file.descriptor)):
-                return os.pread(file.descriptor, size, offset)  # No shared position, so forks don't collide.
-        except OSError as error:
-            raise UserError(f"Cannot read {self.name}: {error}. Restore the file and start again.") from error
-        raise UserError(f"{self.name} changed while it was in use. Start again to read the new version.")
-
-
-class _OpenFile:
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        self._close = os.close  # `os` may be gone by the time that Python exits.
-
-    def __del__(self) -> None:
-        self._close(self.descriptor)
-
-
-@functools.lru_cache(maxsize=64)  # However many shards there are, few files stay open.
-def _open(path: str, fingerprint: str) -> _OpenFile:
-    return _OpenFile(os.open(path, os.O_RDONLY))
-
-
-def _version(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
-
-
-def _scan_lines(path: Path) -> Iterator[bytes]:
-    """The index entries of the lines that are not blank."""
-    position, start, line, pending = 0, 0, 1, False
-    with path.open("rb") as file:
-        if file.read(3) == b"\xef\xbb\xbf":
-            position = start = 3
-        file.seek(position)
-        while block := file.read(_BLOCK_BYTES):
-            data = np.frombuffer(block + b" ", np.uint8)
-            breaks = np.flatnonzero(data == ord("\n"))
-            # One flag for each line that ends in this block, and one for the unfinished rest.
-            filled = np.maximum.reduceat(data, np.r_[0, breaks + 1]) > ord(" ")
-            filled[0] |= pending
-            starts = np.r_[start, position + breaks + 1]
-            entries = np.stack([starts[:-1], position + breaks - starts[:-1], line + np.arange(len(breaks))], axis=1)
-            yield entries[filled[:-1]].astype("<i8").tobytes()
-            position, start, line, pending = position + len(block), int(starts[-1]), line + len(breaks), filled[-1]
-    if pending:
-        yield _ENTRY.pack(start, position - start, line)
+def open_text(original: Path, source: Source, cache: Path) -> StoredTable:
+    path, name, folder = unpacked(original, cache), str(original), original.absolute().parent
+    encoding, head = sniff.read_head(path, name)
+    form = sniff.text_form(path, name, head)
+    fingerprint = fingerprint_of([path], form, source.columns if form == "csv" else None)
+    in_place = form == "jsonl" and encoding.startswith("utf-8") and ("\n" in head or "\r" not in head)
+    rows = partial(_rows, path, name, encoding, form, source.columns)
+    table = StoredTable(name, folder, fingerprint, cache, path if in_place else rows)
+    is_one_object = len(table) == 1 and form in ("json", "jsonl") and head.lstrip().startswith("{")
+    if not is_one_object:
+        require(not source.records, f"`records` is for a JSON object around a list, and {name} is none. Remove it.")
+        return table
+    fingerprint = fingerprint_of([path], name, "unwrapped", source.records, source.columns)
+    return StoredTable(name, image_folder(original), fingerprint, cache, partial(unwrapped_rows, table, source))
 
 
 def _rows(path: Path, name: str, encoding: str, form: str, columns: Mapping[str, str]) -> Rows:
@@ -129,13 +44,3 @@ def _rows(path: Path, name: str, encoding: str, form: str, columns: Mapping[str,
                 yield from line_rows(file) if form == "jsonl" else charades_rows(file)
         except UnicodeError as error:
             raise UserError(f"{name} starts as {encoding} but is not ({error}). Save it as UTF-8.") from None
-
-
-def _convert(rows: Rows, path: Path, entries: BinaryIO) -> None:
-    with atomic_file(path) as draft, draft.open("wb") as data:
-        offset = 0
-        for line, row in rows:
-            failed = isinstance(row, RowError)
-            raw = (json.dumps(row.args) if isinstance(row, RowError) else row).encode(errors="surrogateescape")
-            entries.write(_ENTRY.pack(offset, -len(raw) if failed else len(raw), line))
-            offset += data.write(raw + b"\n")

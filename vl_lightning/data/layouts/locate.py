@@ -8,7 +8,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from vl_lightning.data import limits
-from vl_lightning.data.layouts.values import Record, as_list, as_number, first, wrong
+from vl_lightning.data.layouts.values import Record, as_list, as_number, first, present, wrong
+from vl_lightning.data.layouts.watched import peek
+from vl_lightning.data.media.kinds import BASE64_IMAGE, kind_of
 from vl_lightning.data.row import Image, Video
 from vl_lightning.errors import RowError
 
@@ -22,14 +24,18 @@ class Locator:
         roots = [os.path.expanduser(media_root)] if media_root else []
         if roots and not os.path.isdir(roots[0]) and os.path.isdir(beside := os.path.join(bases[0], roots[0])):
             roots = [beside]
-        self.roots = list(dict.fromkeys([*map(os.path.abspath, roots), *bases]))
+        self.roots = list(dict.fromkeys([*map(os.path.abspath, roots), *bases, os.path.join(bases[0], "images")]))
         self.allow_urls = allow_urls
 
     def images(self, cell: Any) -> list[Image]:
         return [Image(self.source(item)) for item in _entries(cell, "images")]
 
     def videos(self, cell: Any) -> list[Video]:
-        return [Video(self.video_source(item)) for item in _entries(cell, "videos")]
+        entries = _entries(cell, "videos")
+        if len(entries) > 1 and all(kind_of(item) == "image" and _is_still(item) for item in entries):
+            detail = f"{limits.brief(entries)} would be {len(entries)} videos"
+            raise RowError("frames listed as videos", detail, "Nest the frames of one video in a list: [[...]].")
+        return [Video(self.video_source(item)) for item in entries]
 
     def video_named(self, name: str) -> Video:
         """Benchmarks give ids, which may hold dots, without the file's ending."""
@@ -44,15 +50,21 @@ class Locator:
         return tuple(Image(self.source(frame)) for frame in cell)
 
     def source(self, cell: Any) -> str | bytes:
-        value = first(cell, ("bytes", "path", "url")) if isinstance(cell, dict) else cell
+        value = cell
+        if isinstance(cell, dict):
+            value = first(cell, ("bytes", "base64", "data", "path", "url"))
+            for label in ("path", "type", "media_type"):  # beside the bytes, these only describe them
+                cell.get(label)
+            if isinstance(value, str) and present(cell, ("bytes", "base64", "data")) and not value.startswith("data:"):
+                return _from_base64(value)
         if isinstance(value, bytes):
             return value
-        if isinstance(cell, dict) and isinstance(cell.get("bytes"), str):
-            return _from_base64(value)
         if not isinstance(value, str) or not (value := value.strip()):
             raise wrong("a media entry", cell, "a path, a data: URI or {bytes, path}")
         if value.startswith("data:"):
             return _from_base64(value.partition(",")[2])
+        if BASE64_IMAGE.fullmatch(value):
+            return _from_base64(value)
         if not (match := _SCHEME.match(value)):
             return self._path(value)
         scheme, rest = match[1].lower(), value[match.end() :]
@@ -81,10 +93,16 @@ class Locator:
 def media_options(kind: str, part: Record) -> dict[str, Any]:
     """The settings on a content part, as arguments of `Image` or `Video`."""
     options: dict[str, Any] = {}
-    if part.get("max_pixels") is not None:
-        options["max_pixels"] = int(as_number(part["max_pixels"], "max_pixels", minimum=1))
+    counts = {"max_pixels": "max_pixels"} | ({"min_pixels": "min_pixels"} if kind == "image" else {"frames": "nframes"})
+    for name, key in counts.items():
+        if part.get(key) is not None:
+            options[name] = int(as_number(part[key], key, minimum=1))
+    sides = ("resized_width", "resized_height")
+    if kind == "image" and all(present(part, [side]) for side in sides):
+        options["size"] = tuple(int(as_number(part[side], side, minimum=1)) for side in sides)
     if kind == "video":
-        for name, key, minimum in (("fps", "fps", 1e-6), ("start", "video_start", 0), ("end", "video_end", 0)):
+        rate = present(part, ["sample_fps"]) if isinstance(peek(part, "video"), list) else None
+        for name, key, minimum in (("fps", rate or "fps", 1e-6), ("start", "video_start", 0), ("end", "video_end", 0)):
             if part.get(key) is not None:
                 options[name] = as_number(part[key], key, minimum)
         if "end" in options and options["end"] <= options.get("start", 0):
@@ -96,6 +114,10 @@ def _entries(cell: Any, what: str) -> list[Any]:
     if isinstance(cell, str) and not cell.rstrip().endswith(("]", "}")):  # A file's name may start with a bracket.
         return [cell] if cell.strip() else []
     return [item for item in as_list(cell, what) if item is not None and item != {"bytes": None, "path": None}]
+
+
+def _is_still(cell: Any) -> bool:
+    return isinstance(cell, str) and not cell.lower().endswith(".gif")
 
 
 def _tidy(path: str) -> str:

@@ -1,112 +1,149 @@
-"""Telling a record's layout from its keys, and building the row."""
+"""Telling a record's layout from its keys, and building the row. Every key ends up used, unused or refused."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vl_lightning.data.layouts import keys
-from vl_lightning.data.layouts.flat import read_answers, read_flat, read_pairs
-from vl_lightning.data.layouts.locate import Locator
-from vl_lightning.data.layouts.messages import Draft, read_messages, read_tools
-from vl_lightning.data.layouts.tags import finish, place_media, place_objects
-from vl_lightning.data.layouts.templates import filled, text_at
+from vl_lightning.data.layouts import keys, leftovers
+from vl_lightning.data.layouts.choices import place_options, read_options
+from vl_lightning.data.layouts.content import read_content
+from vl_lightning.data.layouts.draft import Draft
+from vl_lightning.data.layouts.flat import read_answer, read_answers, read_flat
+from vl_lightning.data.layouts.locate import Locator, media_options
+from vl_lightning.data.layouts.messages import read_messages, read_pair, read_tools
+from vl_lightning.data.layouts.renaming import Renamer
+from vl_lightning.data.layouts.tags import detections_answer, finish, place_media, place_named_images, place_objects
+from vl_lightning.data.layouts.templates import text_at
 from vl_lightning.data.layouts.temporal import Span, is_temporal, read_spans, read_temporal
-from vl_lightning.data.layouts.values import Record, as_text, first
+from vl_lightning.data.layouts.values import Record, as_text, first, objects_at, present
+from vl_lightning.data.layouts.watched import Unread, Watched, objects_read, peek
 from vl_lightning.data.limits import brief
-from vl_lightning.data.row import Row, Video
-from vl_lightning.errors import RowError, did_you_mean, require
+from vl_lightning.data.row import Image, Row, Video
+from vl_lightning.errors import RowError
 from vl_lightning.options import Source
 
-COLUMN_ABSENT = "a key named in `columns` is absent"
+TEXT_AS_CAPTION = "`text` beside an image or video is learned as its caption"
+TEXT_AS_QUESTION = "`text` is taken as the question; if it is the caption, set `prompt`"
+NULLS_DROPPED = "null values inside an Arrow object are left out, as Arrow adds them; store it as JSON text to keep any"
+DETECT = 'Locate every object. Answer as a JSON list of {"bbox_2d": [x1, y1, x2, y2], "label": name}.'
 
 
 class RowReader:
-    """Reads the records of one table. `folder` is where its data file lies."""
+    """Reads the records of one table.
 
-    def __init__(self, source: Source, folder: Path | None, allow_urls: bool = False) -> None:
-        for ours, theirs in source.columns.items():
-            require(
-                ours in keys.ALL and isinstance(theirs, str),
-                f"The columns of {source.path} map {ours!r} to {theirs!r}.{did_you_mean(str(ours), keys.ALL)} "
-                f"Write {{our key: your name}}, where our key is one of: {', '.join(keys.ALL)}.",
-            )
-        self._columns = dict(source.columns)
-        # A mapped column wins over the record's own keys of the same meaning.
-        self._hidden = {*self._columns, *map(keys.plain, self._columns.values())}
-        self._hidden.update(key for group in keys.GROUPS if self._columns.keys() & group for key in group)
-        self._source = source
+    Args:
+        folder: Where its data file lies.
+        target_readers: The heads' `target` methods. The keys that they read count as used.
+        knows_captions: The model learned `text` as the answer, so it is no question when predicting either.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        folder: Path | None,
+        allow_urls: bool = False,
+        target_readers: Sequence[Callable[[Row], object]] = (),
+        predicting: bool = False,
+        knows_captions: bool = False,
+    ) -> None:
+        self._source, self._renamer = source, Renamer(source)
         self._locator = Locator(source.media_root, folder, allow_urls)
+        self._target_readers, self._predicting, self._knows_captions = target_readers, predicting, knows_captions
 
     def __call__(self, record: Record) -> Row:
         notes: list[str] = []
-        known = self._under_our_keys(record, notes)
-        self._apply_templates(record, known)
+        known, overridden = self._renamer(record, notes)
         media, answers = self._media(known), read_answers(known)
         spans: tuple[Span, ...] = ()
-        if (messages := first(known, keys.CHAT)) is not None:
-            drafts = read_messages(messages, self._locator)
+        if key := present(known, keys.CHAT):
+            drafts = read_messages(objects_at(known, key, "the messages"), self._locator)
+            if self._renamer.names_the_answer and drafts and drafts[-1].role != "assistant":
+                drafts += read_answer(known, answers, self._locator, notes)
         elif "texts" in known:
-            drafts = read_pairs(known["texts"])
+            drafts = [draft for pair in objects_at(known, "texts", "texts") for draft in read_pair(pair)]
+        elif "detections" in known and not present(known, keys.ANSWER):
+            question = as_text(first(known, keys.QUESTION) or DETECT, "the question")
+            drafts = [Draft("user", [question]), detections_answer(known)]
         elif is_temporal(known):
             spans = read_spans(first(known, keys.SPANS), media.get("video", ()), notes)
             drafts = read_temporal(known, spans)
         else:
-            drafts = read_flat(known, answers, self._locator)
-
+            self._settle_text(known, notes)
+            drafts = read_flat(known, answers, self._locator, notes)
         if not any(draft.role == "user" for draft in drafts):
             roles = brief([draft.role for draft in drafts])
             raise RowError("no user turn", f"the row's roles are {roles}", "Add the user's message.")
-        if known.get("system") and drafts[0].role != "system":
-            drafts.insert(0, Draft("system", [as_text(known["system"], "system")]))
-        place_media(drafts, media, notes)
-        if "objects" in known:
-            place_objects(drafts, known["objects"])
-        turns = tuple(map(finish, drafts))
-        if not spans and (listed := first(known, keys.SPANS)) is not None:
-            videos = [part for turn in turns for part in turn.parts if isinstance(part, Video)]
-            spans = read_spans(listed, videos, notes) if videos else ()  # Text has spans of other kinds.
 
-        row_id = first(known, keys.ID)
-        return Row(
+        if drafts[0].role != "system" and (system := first(known, keys.SYSTEM)):
+            drafts.insert(
+                0,
+                read_content(
+                    system if isinstance(system, list) else as_text(system, "system"), "system", self._locator
+                ),
+            )
+        if options := read_options(known):
+            is_number = isinstance(peek(known, present(known, keys.ANSWER) or ""), int)
+            letters = place_options(drafts, options, is_number, notes)
+            answers = tuple(letters.get(answer, answer) for answer in answers)
+        self._place_media(known, drafts, media, notes)
+        place_objects(drafts, known)
+        turns = tuple(map(finish, drafts))
+        videos = [part for turn in turns for part in turn.parts if isinstance(part, Video)]
+        if not spans and videos and present(known, keys.SPANS):  # Text has spans of other kinds.
+            spans = read_spans(first(known, keys.SPANS), videos, notes)
+
+        row_id, score_by = first(known, keys.ID), self._source.score_by
+        fields = Watched(record)
+        row = Row(
             turns,
             tools=read_tools(known["tools"]) if "tools" in known else (),
             id=row_id if row_id is None or isinstance(row_id, (str, int)) else as_text(row_id, "the id"),
             answers=answers,
             spans=spans,
-            fields=record,
-            notes=tuple(notes),
-            group=text_at(record, score_by, "score_by").strip() if (score_by := self._source.score_by) else None,
+            fields=fields,
+            group=text_at(fields, score_by, "score_by").strip() if score_by else None,
         )
+        unused = self._account(row, known, fields, notes)
+        return replace(row, fields=record, notes=tuple(notes), unused=(*overridden, *unused))
 
-    def _under_our_keys(self, record: Record, notes: list[str]) -> Record:
-        """The record without null values. pandas writes a null as NaN, which differs from itself."""
-        present = {key: value for key, value in record.items() if value is not None and value == value}
-        spelled = {keys.plain(key): value for key, value in present.items()} | present
-        if not self._columns:
-            return spelled
-        known = {key: value for key, value in spelled.items() if key not in self._hidden}
-        for ours, theirs in self._columns.items():
-            if (value := first(spelled, (theirs, keys.plain(theirs)))) is not None:
-                known[ours] = value
-            elif COLUMN_ABSENT not in notes:
-                notes.append(COLUMN_ABSENT)
-        return known
-
-    def _apply_templates(self, record: Record, known: Record) -> None:
-        source = self._source
-        chat = next((key for key in (*keys.CHAT, "texts") if key in known), None)
-        for setting, template, replaced in [
-            ("prompt", source.prompt, keys.QUESTION),
-            ("answer", source.answer, keys.ANSWER),
-            ("system", source.system, ("system",)),
-        ]:
-            if template is None:
+    def _account(self, row: Row, known: Watched, fields: Watched, notes: list[str]) -> list[str]:
+        """Returns the names of the unused keys."""
+        unread = []
+        for path, owner in objects_read(known):
+            notes += [NULLS_DROPPED] * owner.lost_nulls
+            for key, value in owner.items():
+                if key not in owner.read and value not in (None, "", [], {}):
+                    unread.append(Unread((*path, str(key)), value))
+        for read_target in self._target_readers if unread else ():
+            try:
+                read_target(row)
+            except RowError:
+                if not self._predicting:
+                    raise
+        of_heads, names = set(map(keys.plain, fields.read)), []
+        for item in unread:
+            if item.path[0] in of_heads and len(item.path) == 1 or self._renamer.ignores(item.path):
                 continue
-            if chat and setting != "system":
-                detail = f"the row has `{chat}`, and the source's `{setting}` is for rows without turns"
-                raise RowError("template on a chat", detail, f"Remove `{setting}`, or put such rows in another source.")
-            for key in replaced:
-                known.pop(key, None)
-            known[replaced[0]] = filled(template, record, setting)
+            if error := leftovers.refusal(item, row, self._locator, self._predicting):
+                raise error
+            notes += [leftovers.REJECTED_UNUSED] * (leftovers.is_rejected_answer(item) and not self._predicting)
+            names.append(".".join(item.path))
+        return names
+
+    def _settle_text(self, known: Watched, notes: list[str]) -> None:
+        """Beside media, with no answer and no head, `text` is the caption."""
+        has_media, question = present(known, (*keys.IMAGES, *keys.VIDEOS)), present(known, keys.QUESTION)
+        if "text" not in known or not has_media or present(known, (*keys.ANSWER, "answers")) or self._target_readers:
+            return
+        is_spare = "text" not in known.read if self._source.prompt is not None else question == "text"
+        if not is_spare or self._renamer.names_the_question:
+            return
+        if self._predicting and self._source.prompt is None and not self._knows_captions:
+            notes.append(TEXT_AS_QUESTION)
+            return
+        known["caption"] = known.pop("text")
+        notes += [TEXT_AS_CAPTION] * (not self._predicting)
 
     def _media(self, known: Record) -> dict[str, list[Any]]:
         if known.get("audios") or known.get("audio"):
@@ -123,3 +160,22 @@ class RowReader:
         if "vid" in known and not media.get("video"):
             media["video"] = [self._locator.video_named(as_text(known["vid"], "vid"))]
         return media
+
+    def _place_media(self, known: Record, drafts: list[Draft], media: dict[str, list[Any]], notes: list[str]) -> None:
+        if not media.get("image"):
+            names = [match for key in known if (match := keys.NUMBERED_IMAGE.fullmatch(key))]
+            numbered = {int(name[1]): Image(self._locator.source(known[name[0]])) for name in names}
+            if unnamed := place_named_images(drafts, self._locator, dict(sorted(numbered.items()))):
+                media["image"] = unnamed
+        place_media(drafts, media, notes)
+        # ms-swift's sizes for all media of a row. A part's own win.
+        if isinstance(shared := known.get("chat_template_kwargs"), dict):
+            for draft in drafts:
+                draft.parts = [
+                    _sized(part, shared) if isinstance(part, Image | Video) else part for part in draft.parts
+                ]
+
+
+def _sized(part: Image | Video, settings: Record) -> Image | Video:
+    options = media_options("image" if isinstance(part, Image) else "video", settings)
+    return replace(part, **{name: value for name, value in options.items() if getattr(part, name) is None})

@@ -1,16 +1,22 @@
 """Putting a record's media and boxes where the tags in its text say."""
 
 import dataclasses
+import json
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
-from vl_lightning.data.layouts.messages import Draft, Slot
-from vl_lightning.data.layouts.values import as_dict, as_list, as_number, as_text, wrong
+from vl_lightning.data.layouts.draft import Draft, Slot
+from vl_lightning.data.layouts.locate import Locator
+from vl_lightning.data.layouts.values import Record, as_dict, as_list, as_number, as_text, first, objects_at, wrong
+from vl_lightning.data.layouts.watched import watch
+from vl_lightning.data.media.kinds import kind_of
 from vl_lightning.data.row import Box, Image, Part, Ref, Turn, Video
 from vl_lightning.errors import RowError
 
 _TAG = re.compile("<(image|video|ref-object|bbox)>")
+_NAMED_IMAGE = re.compile(r"<img>(?P<path>[^<>]+)</img>|<image[ _](?P<number>[0-9]{1,3})>")
 _MEDIA = (Image, Video)
 TAG_KEPT = "media tag without such media kept as text"
 
@@ -36,17 +42,63 @@ def place_media(drafts: list[Draft], media: dict[str, list[Any]], notes: list[st
     next(draft for draft in drafts if draft.role == "user").parts[:0] = untagged
 
 
-def place_objects(drafts: list[Draft], objects: Any) -> None:
+def place_named_images(drafts: list[Draft], locator: Locator, numbered: dict[int, Image]) -> list[Image]:
+    """Fills <img>path</img> and MMMU's <image 1>. Returns the numbered images that no tag names."""
+    unnamed = dict(numbered)
+
+    def image_of(tag: re.Match[str]) -> Image | None:
+        if tag["path"]:
+            return Image(locator.source(tag["path"])) if kind_of(tag["path"]) == "image" else None
+        unnamed.pop(int(tag["number"]), None)
+        return numbered.get(int(tag["number"]))
+
+    _replace([draft for draft in drafts if draft.role == "user"], _NAMED_IMAGE, image_of)
+    return list(unnamed.values())
+
+
+def detections_answer(record: Record) -> Draft:
+    """[{"bbox_2d": [x1, y1, x2, y2], "label": "kite"}], from boxes in pixels, or fractions with bbox_type norm1."""
+    parts: list[Part | Slot] = ["["]
+    for place, entry in enumerate(objects_at(record, "detections", "detections")):
+        [box] = _boxes({"bbox": [entry.get("bbox")], "bbox_type": entry.get("bbox_type")}, images=1)
+        label = json.dumps(entry.get("label"), ensure_ascii=False, default=str)
+        parts += [", " * bool(place), '{"bbox_2d": ', dataclasses.replace(box, in_json=True), f', "label": {label}}}']
+    return Draft("assistant", [*parts, "]"])
+
+
+def place_objects(drafts: list[Draft], record: Record) -> None:
     """Fills <ref-object> and <bbox> from ms-swift's `objects`."""
+    if "objects" not in record:
+        text = "".join(draft.text for draft in drafts)
+        tag = next((tag for tag in ("bbox", "ref-object") if f"<{tag}>" in text and f"</{tag}>" not in text), None)
+        if tag and any(isinstance(part, Image) for draft in drafts for part in draft.parts):
+            remedy = 'Add "objects": {"ref": ["cat"], "bbox": [[x1, y1, x2, y2]]}, or name its key in `columns`.'
+            raise RowError("tag without objects", f"the text has <{tag}>, and the row has no `objects`", remedy)
+        return
     slots = _cut(drafts, {"ref-object": "ref-object", "bbox": "bbox"})
     if not slots:
         return
-    objects = as_dict(objects, "objects")
+    record["objects"] = entries = watch(as_list(record["objects"], "objects"))
+    objects = as_dict(entries[0] if entries else {}, "objects")
+    if len(entries) > 1 or "caption" in objects:
+        objects = _as_columns(entries)
     images = sum(isinstance(part, Image) for draft in drafts for part in draft.parts)
     names = objects.get("ref")
     refs = [Ref(as_text(name, "a ref")) for name in ([names] if isinstance(names, str) else as_list(names, "ref"))]
     for kind, items in (("ref-object", refs), ("bbox", _boxes(objects, images))):
         _fill(drafts, kind, items, slots.get(kind, 0))
+
+
+def _as_columns(entries: list[Any]) -> Record:
+    """Before version 3, ms-swift had an object for each box."""
+    objects = [as_dict(entry, "an entry of objects") for entry in entries]
+    scales = {str(entry.get("bbox_type") or "real").replace("_", "") for entry in objects}
+    return {
+        "ref": [entry["caption"] for entry in objects if entry.get("caption") is not None],
+        "bbox": [entry.get("bbox") for entry in objects],
+        "bbox_type": " and ".join(sorted(scales)),
+        "image_id": [first(entry, ("image", "image_id")) or 0 for entry in objects],
+    }
 
 
 def finish(draft: Draft) -> Turn:
@@ -65,7 +117,9 @@ def finish(draft: Draft) -> Turn:
                 part = part[:-2] if part.endswith("\r\n") else part.removesuffix("\n")
             joined[position] = part
     role: Any = draft.role
-    return Turn(role, tuple(filter(None, joined)), tuple(draft.tool_calls), draft.reasoning, draft.weight)
+    return Turn(
+        role, tuple(filter(None, joined)), tuple(draft.tool_calls), draft.reasoning, draft.weight, draft.openings
+    )
 
 
 def _written_tags(drafts: list[Draft]) -> set[str]:
@@ -79,6 +133,13 @@ def _slots(drafts: list[Draft]) -> dict[str, int]:
 
 def _cut(drafts: list[Draft], tags: dict[str, str]) -> dict[str, int]:
     """Turns these tags into slots of the given kinds, and counts all slots."""
+    _replace(drafts, _TAG, lambda tag: Slot(tags[tag[1]]) if tag[1] in tags else None)
+    return _slots(drafts)
+
+
+def _replace(
+    drafts: list[Draft], pattern: re.Pattern[str], part_of: Callable[[re.Match[str]], Part | Slot | None]
+) -> None:
     for draft in drafts:
         parts: list[Part | Slot] = []
         for part in draft.parts:
@@ -86,13 +147,12 @@ def _cut(drafts: list[Draft], tags: dict[str, str]) -> dict[str, int]:
                 parts.append(part)
                 continue
             start = 0
-            for match in _TAG.finditer(part):
-                if match[1] in tags:
-                    parts += [part[start : match.start()], Slot(tags[match[1]])]
+            for match in pattern.finditer(part):
+                if found := part_of(match):
+                    parts += [part[start : match.start()], found]
                     start = match.end()
             parts.append(part[start:])
         draft.parts = parts
-    return _slots(drafts)
 
 
 def _fill(drafts: list[Draft], kind: str, items: list[Any], slots: int) -> None:

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from vl_lightning.data.layouts import keys
+from vl_lightning.data.layouts.choices import as_options, lettered
 from vl_lightning.data.layouts.values import Record, as_text
 from vl_lightning.errors import RowError, did_you_mean
 
@@ -13,8 +14,9 @@ _FIELD = re.compile(r"\{(?P<name>[^\W\d](?:[\w .-]*\w)?)(?P<lower>:lower)?\}")
 
 def value_at(record: Record, name: str) -> Any:
     """By the key as it is or as a CSV header gives it; dots reach into objects. None if there is none."""
-    plain = {keys.plain(key): value for key, value in record.items()}
-    value = record.get(name, plain.get(keys.plain(name)))
+    wanted = keys.plain(name)
+    key = name if name in record else next((key for key in record if keys.plain(key) == wanted), name)
+    value = record.get(key)
     outer, dot, inner = name.partition(".")
     if value is None and dot and isinstance(nested := value_at(record, outer), dict):
         return value_at(nested, inner)
@@ -29,7 +31,7 @@ def text_at(record: Record, name: str, setting: str) -> str:
             f"the source's `{setting}` needs {name!r}, which the row lacks",
             f"Add it to the row, or correct `{setting}`.{did_you_mean(name, set(map(str, record)) - {name})}",
         )
-    return as_text(value, name)
+    return lettered(as_options(value, name)) if keys.plain(name) in keys.OPTIONS else as_text(value, name)
 
 
 def filled(template: str, record: Record, setting: str) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from vl_lightning.data.layouts import keys
-from vl_lightning.data.layouts.messages import Draft
-from vl_lightning.data.layouts.values import Record, as_list, as_number, as_text, first, wrong
+from vl_lightning.data.layouts.draft import Draft
+from vl_lightning.data.layouts.values import Record, as_list, as_number, as_text, first, present, wrong
 from vl_lightning.data.media import probe_video
 from vl_lightning.data.row import Image, Video
 from vl_lightning.errors import RowError
@@ -17,9 +17,9 @@ CLAMPED = "span clamped to the video's duration"
 
 def is_temporal(record: Record) -> bool:
     """Whether a record without messages asks when something happens. Test rows have no spans to tell by."""
-    if first(record, keys.ANSWER) is not None or "answers" in record:
+    if present(record, keys.ANSWER) or "answers" in record:
         return False
-    return first(record, keys.SPANS) is not None or ("query" in record and ("vid" in record or "video" in record))
+    return bool(present(record, keys.SPANS)) or ("query" in record and ("vid" in record or "video" in record))
 
 
 def read_temporal(record: Record, spans: tuple[Span, ...]) -> list[Draft]:

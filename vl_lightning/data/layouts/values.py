@@ -1,16 +1,20 @@
 """Taking a record's values as the types that we need, or saying why not."""
 
+import ast
 import datetime
 import decimal
 import json
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from vl_lightning.data.layouts.watched import peek, watch, whole
 from vl_lightning.data.limits import brief, check_nesting, parse_json
 from vl_lightning.errors import RowError
 
 Record = dict[str, Any]
+_MAX_LITERAL = 1 << 20
 
 
 def wrong(what: str, value: Any, expected: str) -> RowError:
@@ -22,6 +26,17 @@ def first(record: Record, keys: Iterable[str]) -> Any:
         if (value := record.get(key)) is not None:
             return value
     return None
+
+
+def present(record: Record, keys: Iterable[str]) -> str | None:
+    """The first of these keys that has a value. This does not count as reading it."""
+    return next((key for key in keys if peek(record, key) is not None), None)
+
+
+def objects_at(record: Record, key: str, what: str) -> list[Record]:
+    """They take the place of the JSON text or columns that they may have been, so that their keys are watched too."""
+    record[key] = watch(as_dicts(record[key], what))
+    return record[key]
 
 
 def as_list(value: Any, what: str) -> list[Any]:
@@ -71,7 +86,7 @@ def as_text(value: Any, what: str) -> str:
         return str(value)
     check_nesting(value)
     try:
-        return json.dumps(without_nulls(value), ensure_ascii=False, allow_nan=False)
+        return json.dumps(whole(value), ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError):
         raise wrong(what, value, "text") from None
 
@@ -81,8 +96,19 @@ def as_json(value: Any, what: str) -> Any:
     return parse_json(as_text([value], what))[0]
 
 
-def without_nulls(value: Any) -> Any:
-    """Parquet pads each object with the keys of all the others."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, (list, tuple)) else value
+def structure_in(cell: str) -> Any:
+    """The list or object in a cell, written as JSON or as pandas prints it. Any other cell stays text."""
+    text = cell.strip()
+    if not (text.startswith(("[", "{")) and text.endswith(("]", "}"))):
+        return cell
+    try:
+        return parse_json(text)
+    except RowError:
+        # NumPy prints ['a' 'b'], which Python would read as one string.
+        if len(text) > _MAX_LITERAL or "' '" in text or "'\n '" in text:
+            return cell
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return parse_json(json.dumps(ast.literal_eval(text)))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return cell

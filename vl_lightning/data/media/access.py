@@ -55,7 +55,15 @@ def unknown_format(source: str | bytes, head: bytes, kind: str, formats: str) ->
         return audio(source)
     if head.startswith(b"version https://git-lfs"):
         return RowError("Git LFS pointer", name_of(source), "Fetch the real file with `git lfs pull`.")
+    if head.startswith(b"%PDF"):
+        return RowError("PDF file", name_of(source), "Turn its pages into images, as with `pdftoppm -png`.")
+    if is_heic(head):
+        return RowError("HEIC image", name_of(source), "Run `pip install pillow-heif`, or save it as JPEG.")
     return RowError(f"unreadable {kind}", name_of(source), f"Replace it with a whole {formats} file.")
+
+
+def is_heic(head: bytes) -> bool:
+    return head[4:12] in (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 
 
 def audio(source: str | bytes) -> RowError:

@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 import PIL.Image
@@ -10,7 +12,7 @@ import PIL.ImageOps
 from PIL.ExifTags import Base
 
 from vl_lightning.data import limits
-from vl_lightning.data.media.access import name_of, open_source, truncated, unknown_format
+from vl_lightning.data.media.access import is_heic, name_of, open_source, truncated, unknown_format
 from vl_lightning.data.row import Image
 from vl_lightning.errors import RowError
 
@@ -48,7 +50,7 @@ def _opened(source: str | bytes) -> Iterator[tuple[PIL.Image.Image, bytes]]:
             head = file.read(32)
             file.seek(max(size - _TAIL_BYTES, 0))
             tail = file.read()
-            picture = PIL.Image.open(file, formats=_FORMATS)
+            picture = PIL.Image.open(file, formats=_with_heic() if is_heic(head) else _FORMATS)
             limits.check_pixels(*picture.size, name_of(source))
             yield picture, tail
         except RowError:
@@ -62,6 +64,13 @@ def _opened(source: str | bytes) -> Iterator[tuple[PIL.Image.Image, bytes]]:
             if "truncated" in str(error).lower():
                 raise truncated(source) from None
             raise RowError("unreadable image", f"{name_of(source)} ({error})", "Replace the damaged file.") from None
+
+
+def _with_heic() -> tuple[str, ...]:
+    if find_spec("pillow_heif") is None:
+        return _FORMATS
+    import_module("pillow_heif").register_heif_opener()
+    return (*_FORMATS, "HEIF")
 
 
 def _orientation(picture: PIL.Image.Image, tail: bytes) -> int:

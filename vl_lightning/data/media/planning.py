@@ -1,11 +1,16 @@
 """What the media planners of all families share."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-from vl_lightning.data.media.videos import VideoInfo
+from vl_lightning.data.media.images import load_image
+from vl_lightning.data.media.videos import VideoInfo, load_frames
 from vl_lightning.data.row import Image, Video
 from vl_lightning.errors import RowError
 from vl_lightning.files import file_stamp
@@ -38,3 +43,13 @@ def clip_of(video: Video, info: VideoInfo) -> tuple[float, float, range]:
 
 def channels_first(frame: np.ndarray) -> Tensor:
     return torch.tensor(frame).permute(2, 0, 1)
+
+
+def loading(part: Image | Video, frames: list[int], cut: Callable[[Iterable[np.ndarray]], Tensor]) -> dict[str, Any]:
+    """A `Media`'s load, pictures and cut."""
+    pictures = partial(_pictures, part, frames)
+    return {"load": lambda: cut(pictures()), "pictures": pictures, "cut": cut}
+
+
+def _pictures(part: Image | Video, frames: list[int]) -> Iterable[np.ndarray]:
+    return [load_image(part)] if isinstance(part, Image) else load_frames(part, frames)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
+from torch import Tensor
 from transformers import PretrainedConfig, ProcessorMixin
 
 from vl_lightning.data.frontend import Frontend, Markers
@@ -80,6 +81,11 @@ class QwenFrontend(Frontend):
         if grid[1] % self.merge or grid[2] % self.merge:
             return f"its height and width must be multiples of {self.merge}"
         return None if is_video or grid[0] == 1 else "an image cannot have several steps in time"
+
+    def picture(self, patches: Tensor, grid: Grid) -> Tensor:
+        (steps, height, width), merge, patch = grid, self.merge, self.patch
+        cells = patches.view(steps, height // merge, width // merge, merge, merge, 3, -1, patch, patch)[0, ..., 0, :, :]
+        return cells.permute(4, 0, 2, 5, 1, 3, 6).reshape(3, height * patch, width * patch)
 
     def positions(self, sample: Sample) -> np.ndarray:
         """M-RoPE: one count for text, and time, height and width within media."""

@@ -11,8 +11,9 @@ from torchvision.transforms.v2 import functional as transforms
 from transformers import BaseVideoProcessor, ProcessorMixin
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from vl_lightning.data.media import load_frames, load_image, probe_image, probe_video
-from vl_lightning.data.media.planning import channels_first, clip_of, identity
+from vl_lightning.data.limits import MAX_PIXELS
+from vl_lightning.data.media import probe_image, probe_video
+from vl_lightning.data.media.planning import channels_first, clip_of, identity, loading
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.row import Image, Video
 from vl_lightning.data.sample import Media
@@ -85,24 +86,28 @@ class QwenPlanner:
 
     def _plan_image(self, image: Image) -> Media:
         size = probe_image(image)
-        most = image.max_pixels or self._limits[1]
-        height, width = smart_resize(*_not_too_thin(size, _MAX_ASPECT), self._cell, min(self._limits[0], most), most)
+        most = image.max_pixels or max(self._limits[1], image.min_pixels or 0)
+        limits = (min(image.min_pixels or self._limits[0], most), most)
+        wanted = _not_too_thin(image.size or size, _MAX_ASPECT)
+        height, width = smart_resize(*wanted, self._cell, *((self._cell**2, MAX_PIXELS) if image.size else limits))
         origin, version = identity(image)
         return Media(
             key=f"{origin}|{version}|{height}x{width}|{self._image_stats}",
             origin=origin,
             is_video=False,
             grid=(1, height // self.patch, width // self.patch),
-            load=partial(self._image_patches, image, height, width),
             stats=self._image_stats,
             size=size,
+            **loading(image, [], partial(self._image_patches, height, width)),
         )
 
     def _plan_video(self, video: Video) -> Media:
         info = probe_video(video)
         start, end, clip = clip_of(video, info)
         count, step = min(len(clip), self.videos.max_frames), self.frames_per_step
-        if not isinstance(video.source, tuple):
+        if video.frames:
+            count = min(len(clip), video.frames)
+        elif not isinstance(video.source, tuple):
             wanted = int((end - start) * (video.fps or self.videos.fps or _DEFAULT_FPS) + 1e-6)
             count = min(count, max(wanted, self.videos.min_frames))
             if _is_qwen2(self.videos) and count > step:
@@ -120,12 +125,12 @@ class QwenPlanner:
             origin=origin,
             is_video=True,
             grid=(len(frames) // step, height // self.patch, width // self.patch),
-            load=partial(self._video_patches, video, frames, height, width),
             stats=self._video_stats,
             size=(info.width, info.height),
             seconds_per_step=seconds_per_step,
             times=((info.times[frames[::step]] + info.times[frames[step - 1 :: step]]) / 2).tolist(),
             interval=(start, end),
+            **loading(video, frames, partial(self._video_patches, height, width)),
         )
 
     def _frame_size(self, frames: int, size: tuple[int, int], max_pixels: int | None) -> tuple[int, int]:
@@ -143,12 +148,12 @@ class QwenPlanner:
             self._frame_sizes[key] = (resized.shape[-2], resized.shape[-1])
         return self._frame_sizes[key]
 
-    def _image_patches(self, image: Image, height: int, width: int) -> Tensor:
-        frame = _resized([load_image(image)], height, width)
+    def _image_patches(self, height: int, width: int, pictures: Iterable[np.ndarray]) -> Tensor:
+        frame = _resized(pictures, height, width)
         return self._patches(frame.expand(self.frames_per_step, -1, -1, -1))
 
-    def _video_patches(self, video: Video, frames: list[int], height: int, width: int) -> Tensor:
-        return self._patches(_resized(load_frames(video, frames), height, width))
+    def _video_patches(self, height: int, width: int, pictures: Iterable[np.ndarray]) -> Tensor:
+        return self._patches(_resized(pictures, height, width))
 
     def _patches(self, frames: Tensor) -> Tensor:
         """(frames, 3, H, W) -> (patches, values), with the patches that merge into one token next to each other."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from torch import Tensor
 from transformers import PretrainedConfig, ProcessorMixin
 
 from vl_lightning.data.frontend import Frontend, Markers
@@ -61,6 +62,11 @@ class SmolFrontend(Frontend):
     def with_media(self, text: str, media: Sequence[Media]) -> str:
         markups = (item.markup for item in media)
         return re.sub("<image>|<video>", lambda found: next(markups, found[0]), text)
+
+    def picture(self, patches: Tensor, grid: Grid) -> Tensor:
+        """The last tile, which shows a whole image."""
+        cells = patches.view(*grid, 3, self.patch, self.patch)[-1]
+        return cells.permute(2, 0, 3, 1, 4).reshape(3, self.side * self.patch, -1)
 
     def runs(self, grid: Grid) -> int:
         return grid[0]

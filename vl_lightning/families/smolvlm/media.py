@@ -1,6 +1,7 @@
 """Cuts images into tiles and samples videos. The processor does the resizing and writes the text around them."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,8 +12,8 @@ from transformers import ProcessorMixin
 from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
-from vl_lightning.data.media import load_frames, load_image, probe_image, probe_video
-from vl_lightning.data.media.planning import channels_first, clip_of, identity
+from vl_lightning.data.media import probe_image, probe_video
+from vl_lightning.data.media.planning import channels_first, clip_of, identity, loading
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.row import Image, Video
 from vl_lightning.data.sample import Media
@@ -66,6 +67,9 @@ class SmolPlanner:
         return self._plan_image(part) if isinstance(part, Image) else self._plan_video(part)
 
     def _plan_image(self, image: Image) -> Media:
+        if image.size or image.min_pixels:
+            detail = "an image has resized_height or min_pixels, and this model takes whole tiles"
+            raise RowError("size not taken", detail, "Give max_pixels in its place.")
         width, height = probe_image(image)
         longest = _longest_edge(image.max_pixels, self.tile) if image.max_pixels else self.images.size["longest_edge"]
         # 0 rows and columns: the whole image is the only tile.
@@ -77,10 +81,10 @@ class SmolPlanner:
             origin=origin,
             is_video=False,
             grid=(rows * columns + 1, self.side, self.side),
-            load=partial(self._image_patches, image, longest, rows, columns),
             stats=stats,
             size=(width, height),
             markup=self._folded(self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)),
+            **loading(image, [], partial(self._image_patches, longest, rows, columns)),
         )
 
     def _plan_video(self, video: Video) -> Media:
@@ -90,7 +94,8 @@ class SmolPlanner:
         start, end, clip = clip_of(video, info)
         own_rate = len(clip) / (end - start)
         rate = own_rate if isinstance(video.source, tuple) else video.fps or self.videos.fps  # listed frames all count
-        picks = self.videos.sample_frames(VideoMetadata(len(clip), own_rate, duration=end - start), fps=rate)
+        metadata = VideoMetadata(len(clip), own_rate, duration=end - start)
+        picks = self.videos.sample_frames(metadata, video.frames, fps=own_rate if video.frames else rate)
         frames = (clip.start + np.asarray(picks)).tolist()
         times = info.times[frames].round(6).tolist()
         shown = SimpleNamespace(fps=own_rate, timestamps=times, duration=round(info.duration, 6))
@@ -101,30 +106,30 @@ class SmolPlanner:
             origin=origin,
             is_video=True,
             grid=(len(frames), self.side, self.side),
-            load=partial(self._video_patches, video, frames),
             stats=stats,
             size=(info.width, info.height),
             seconds_per_step=(end - start) / len(frames),
             times=times,
             interval=(start, end),
             markup=self._folded(self.processor.replace_video_token({"video_metadata": [shown]}, 0)),
+            **loading(video, frames, self._video_patches),
         )
 
     def _folded(self, markup: str) -> str:
         token = self.processor.image_token
         return markup.replace(token * self.processor.image_seq_len, token)
 
-    def _image_patches(self, image: Image, longest: int, rows: int, columns: int) -> Tensor:
-        images, pixels = self.images, channels_first(load_image(image))[None]
+    def _image_patches(self, longest: int, rows: int, columns: int, pictures: Iterable[np.ndarray]) -> Tensor:
+        images, pixels = self.images, channels_first(*pictures)[None]
         whole_tiles = SizeDict(height=max(rows, 1) * self.tile, width=max(columns, 1) * self.tile)
         for size in (SizeDict(longest_edge=longest), whole_tiles):
             pixels = images.resize(pixels, size, images.resample)
         tiles, _, _ = images.split_images(pixels, images.max_image_size, images.resample)
         return self._patches(tiles[0])
 
-    def _video_patches(self, video: Video, frames: list[int]) -> Tensor:
+    def _video_patches(self, pictures: Iterable[np.ndarray]) -> Tensor:
         videos, size = self.processor.video_processor, SizeDict(**self.processor.video_processor.size)
-        decoded = (channels_first(frame)[None] for frame in load_frames(video, frames))
+        decoded = (channels_first(frame)[None] for frame in pictures)
         return self._patches(torch.cat([videos.resize(frame, size, videos.resample) for frame in decoded]))
 
     def _patches(self, tiles: Tensor) -> Tensor:
