@@ -25,7 +25,7 @@ ROWS_IN_A_FOLDER = 10_000
 CLIPS = 50  # more than the reader remembers
 
 
-def make_inputs(root: Path, rows: int, model: str | None) -> str:
+def make_inputs(root: Path, rows: int, coco_images: int, model: str | None) -> str:
     import av
     import numpy as np
     import PIL.Image
@@ -53,9 +53,25 @@ def make_inputs(root: Path, rows: int, model: str | None) -> str:
     for number in range(1, CLIPS):
         os.link(root / "0.mp4", root / f"{number}.mp4")
     (root / "videos.jsonl").write_text("".join(chat("What?", "A pan.", videos=[f"{n}.mp4"]) for n in range(CLIPS)))
+    for name, count in (("coco_small", coco_images // 10), ("coco_large", coco_images)):
+        write_coco(root / f"{name}.json", count)
     trl = find_spec("trl")  # it has Qwen3-VL's real template, which takes longer to render than the demo's
     template = (Path(trl.origin).parent / "chat_templates/qwen3_vl.jinja").read_text() if trl and trl.origin else None
     return model or str(make_model(root / "model", chat_template=template))
+
+
+def write_coco(path: Path, count: int) -> None:
+    """Eight boxes an image, each with an outline of 24 points."""
+    names = (f"{number // ROWS_IN_A_FOLDER}/{number}.jpg" for number in range(count))
+    images = [{"id": number, "file_name": name, "width": 320, "height": 240} for number, name in enumerate(names)]
+    shared = {"segmentation": [[100.25 + point for point in range(48)]], "area": 2400.0, "iscrowd": 0}
+    annotations = [
+        {"id": number, "image_id": number % count, "category_id": number % 80, "bbox": [number % 199, 20, 60, 40]}
+        | shared
+        for number in range(8 * count)
+    ]
+    categories = [{"id": number, "name": f"class {number}"} for number in range(80)]
+    path.write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
 
 
 def chat(question: str, answer: str, **media: list[str]) -> str:
@@ -101,25 +117,31 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_000_000, help="Rows in the large set; the small has a tenth.")
+    parser.add_argument("--coco-images", type=int, default=100_000, help="Likewise, in COCO files; at most --rows.")
     parser.add_argument("--video-loads", type=int, default=1000)
     parser.add_argument("--model", help="Take this model's processor. Default: Qwen3-VL's, with a byte vocabulary.")
     options = parser.parse_args()
-    if options.rows < 10:
-        parser.error("--rows must be 10 or more")
+    if min(options.rows, options.coco_images) < 10:
+        parser.error("--rows and --coco-images must be 10 or more")
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
-        model = in_fresh_process(make_inputs, root, options.rows, options.model)
+        model = in_fresh_process(make_inputs, root, options.rows, min(options.rows, options.coco_images), options.model)
         runs = [in_fresh_process(open_index, model, root / f"{name}.jsonl") for name in ("small", "large", "large")]
+        coco = [in_fresh_process(open_index, model, root / f"coco_{size}.json") for size in ("small", "large")]
         growth, files = in_fresh_process(load_videos, model, root / "videos.jsonl", options.video_loads)
     (few, short, _), (many, long, built_peak), (_, cached, cached_peak) = runs
     slowdown, loads = (long / many) / (short / few), f"{options.video_loads:,} video loads"
+    (few_images, coco_short, _), (images, coco_long, coco_peak) = coco
+    coco_slowdown = (coco_long / images) / (coco_short / few_images)
     results = [
-        (f"Index {few:,} rows", f"{few / short:,.0f} rows/s", "2,000 or more", few / short >= 2000),
-        (f"Index {many:,} rows", f"{many / long:,.0f} rows/s", "2,000 or more", many / long >= 2000),
+        (f"Index {few:,} rows", f"{few / short:,.0f} rows/s", "4,000 or more", few / short >= 4000),
+        (f"Index {many:,} rows", f"{many / long:,.0f} rows/s", "4,000 or more", many / long >= 4000),
         ("Time per row, large over small", f"{slowdown:.2f}", "under 1.25", slowdown < 1.25),
         (f"Open the cached index of {many:,} rows", f"{cached:.2f} s", "under 5 s", cached < 5),
         ("Peak memory of a process, indexing", f"{built_peak:.2f} GB", "under 1 GB", built_peak < 1),
         ("Peak memory of a process, cached", f"{cached_peak:.2f} GB", "under 1 GB", cached_peak < 1),
+        (f"COCO, {images:,} images, in {coco_long:.0f} s", f"{coco_peak:.2f} GB", "under 3 GB", coco_peak < 3),
+        ("COCO, time per image, large over small", f"{coco_slowdown:.2f}", "under 1.25", coco_slowdown < 1.25),
         (f"Memory growth over {loads}", f"{growth:.1f} MB", "under 20 MB", growth < 20),
         (f"Open files gained over {loads}", str(files), "0", files <= 0),
     ]

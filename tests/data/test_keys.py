@@ -170,6 +170,8 @@ def test_only_arrows_nulls_go_and_that_is_said(models, tmp_path):
     "keys",
     [
         {"choices": ["kettle", "cup"], "answer": 1},
+        {"choices": ["kettle", "cup"], "answer": 1.0},
+        {"choices": ["kettle", "cup"], "answer": "(b)"},
         {"options": "['kettle', 'cup']", "answer": "cup"},
         {"options": ["A. kettle", "B. cup"], "answer": "B"},
         {"A": "kettle", "B": "cup", "C": None, "answer": "B"},
@@ -186,6 +188,11 @@ def test_options_are_shown_and_a_letter_is_learned(keys, read):
 def test_a_number_that_may_count_from_1_is_refused(keys, read):
     with pytest.raises(RowError, match="one of the letters A, B"):
         read({"question": "Q"} | keys)
+
+
+def test_an_answer_that_is_no_option_is_noted(read):
+    row = read({"question": "Q", "choices": ["x", "y"], "answer": "n/a"})
+    assert row.turns[1].parts == ("n/a",) and "none of the options" in row.notes[0]
 
 
 def test_sizes_on_parts_and_rows_are_applied(models, folder):

@@ -22,6 +22,7 @@ from vl_lightning.files import digest
 _MARK = "\ufdd0"
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
 _SHORT_PIECE = 16
+_MEDIA = (Image, Video)
 
 
 class Chat:
@@ -88,7 +89,8 @@ class Chat:
             if block.startswith(header):
                 answer_start = start + _common_length(ids[start:], self._header)
                 prefill = next((text for text in self._prefills if block.startswith(text, len(header))), "")
-                spans.append((answer_start + len(self._ids(prefill, sizes)), len(ids), start, block))
+                given = len(self._ids(prefill, sizes)) if prefill else 0
+                spans.append((answer_start + given, len(ids), start, block))
         weights = np.zeros(len(ids), np.float32)
         for (first, stop, start, block), turn in zip(spans, answers, strict=True):
             weights[first:stop] = turn.weight
@@ -99,7 +101,7 @@ class Chat:
 
     def text_of(self, turn: Turn, media: list[Media]) -> str:
         """A turn's text, with its boxes as the model writes them."""
-        return "".join(self._part_text(part, media) for part in turn.parts if not isinstance(part, Image | Video))
+        return "".join(self._part_text(part, media) for part in turn.parts if not isinstance(part, _MEDIA))
 
     def _render(
         self, turns: Sequence[Turn], tools: Sequence[dict[str, Any]], media: list[Media], ask: bool, **flags: Any
@@ -121,9 +123,9 @@ class Chat:
 
     def _message(self, turn: Turn, media: list[Media]) -> dict[str, Any]:
         message: dict[str, Any] = {"role": turn.role}
-        if any(isinstance(part, Image | Video) for part in turn.parts):
+        if any(isinstance(part, _MEDIA) for part in turn.parts):
             message["content"] = []
-            for is_media, parts in groupby(turn.parts, lambda part: isinstance(part, Image | Video)):
+            for is_media, parts in groupby(turn.parts, lambda part: isinstance(part, _MEDIA)):
                 if is_media:
                     message["content"] += [self.frontend.template_part(isinstance(part, Video)) for part in parts]
                 else:

@@ -1,5 +1,6 @@
 """Work on a long sequence, spread over the cores once it proves slow."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -53,6 +54,7 @@ def in_chunks(work: Callable[[Any], Result], items: Sequence[Any]) -> Generator[
 def _start(work: Callable[[Any], Any], items: Sequence[Any]) -> None:
     global _job
     _job = work, items
+    gc.freeze()  # or collecting would walk, and so copy, all of the parent's objects
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()

@@ -1,6 +1,7 @@
 """Multiple choice: the options appear as lettered lines, and the answer's letter is learned."""
 
 import re
+from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
@@ -12,17 +13,20 @@ from vl_lightning.data.limits import brief
 from vl_lightning.errors import RowError
 
 BY_PLACE = "the answer is a number, and is read as a place among the options, counted from 0"
-_STEMS = ("", "option_", "option", "choice_", "choice")
+NO_OPTION = "the answer is none of the options, and is learned as written"
+_COLUMNS = [list(ascii_lowercase)] + [
+    [stem + mark for mark in marks]
+    for stem in ("option_", "option", "choice_", "choice")
+    for marks in (ascii_lowercase, "0123456789", "123456789")
+]
 
 
 def read_options(record: Record) -> list[str]:
     if key := present(record, keys.OPTIONS):
         return as_options(record[key], key)
-    for stem in _STEMS:  # one column for each
-        for marks in (ascii_lowercase, "0123456789", "123456789") if stem else [ascii_lowercase]:
-            if stem + marks[0] in record and stem + marks[1] in record:
-                count = next((place for place, mark in enumerate(marks) if stem + mark not in record), len(marks))
-                return [as_text(record[stem + mark], "an option") for mark in marks[:count]]
+    for names in _COLUMNS:  # one for each option
+        if names[0] in record and names[1] in record:
+            return [as_text(record[name], "an option") for name in takewhile(record.__contains__, names)]
     return []
 
 
@@ -66,11 +70,15 @@ def _letter(given: str, options: list[str], is_number: bool, notes: list[str]) -
     letters = ascii_uppercase[: len(options)]
     if len(given) == 1 and given in letters:
         return given
-    place = int(given) if re.fullmatch(r"[0-9]{1,9}", given) else None
+    number = re.fullmatch(r"([0-9]{1,9})(?:\.0)?", given)  # pandas gives a column with gaps as floats
+    place = int(number[1]) if number else None
     if given in options and (place is None or place >= len(options) or options[place] == given):
         return letters[options.index(given)]
+    if (mark := re.fullmatch(r"\(?([A-Z])[.)]?", given.upper())) and mark[1] in letters:
+        return mark[1]
     if place is None:
-        return None  # such as an explanation
+        notes.append(NO_OPTION)  # such as an explanation
+        return None
     if place >= len(options) or given in options and not is_number:
         raise wrong("the answer", given, f"one of the letters {', '.join(letters)}, as it may count from 0 or from 1")
     notes.append(BY_PLACE)

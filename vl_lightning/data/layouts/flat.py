@@ -66,7 +66,7 @@ def read_answers(record: Record) -> tuple[str, ...]:
         cell = cell.get("text", cell) if isinstance(cell, dict) else cell  # SQuAD's form.
         entries = [entry.get("answer") if isinstance(entry, dict) else entry for entry in as_list(cell, "answers")]
     else:
-        entries = _listed_answers(peek(record, present(record, keys.ANSWER) or ""))
+        entries = _listed_answers(peek(record, key)) if (key := present(record, keys.ANSWER)) else []
     return tuple(as_text(entry, "an answer") for entry in entries if entry is not None)
 
 

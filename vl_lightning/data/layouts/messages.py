@@ -99,6 +99,6 @@ def _read_turn(message: Record, key: str, role: str, locator: Locator) -> Draft:
 def _weight(message: Record) -> float:
     weight = 1.0
     for key in ("loss", "loss_weight", "loss_scale", "weight"):
-        if message.get(key) is not None:
+        if key in message and message[key] is not None:
             weight *= as_number(message[key], key, minimum=0)
     return weight

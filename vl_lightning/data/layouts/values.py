@@ -23,14 +23,17 @@ def wrong(what: str, value: Any, expected: str) -> RowError:
 
 def first(record: Record, keys: Iterable[str]) -> Any:
     for key in keys:
-        if (value := record.get(key)) is not None:
+        if key in record and (value := record[key]) is not None:
             return value
     return None
 
 
 def present(record: Record, keys: Iterable[str]) -> str | None:
     """The first of these keys that has a value. This does not count as reading it."""
-    return next((key for key in keys if peek(record, key) is not None), None)
+    for key in keys:
+        if key in record and peek(record, key) is not None:
+            return key
+    return None
 
 
 def objects_at(record: Record, key: str, what: str) -> list[Record]:

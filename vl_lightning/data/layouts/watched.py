@@ -18,11 +18,11 @@ class Watched(dict[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         self.read.add(key)
-        return super().__getitem__(key)
+        return dict.__getitem__(self, key)
 
     def get(self, key: str, default: Any = None) -> Any:
         self.read.add(key)
-        return super().get(key, default)
+        return dict.get(self, key, default)
 
 
 class Unread(NamedTuple):
@@ -37,7 +37,9 @@ def peek(record: dict[str, Any], key: str) -> Any:
 
 def watch(value: Any) -> Any:
     """A copy in which every object is watched."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, str):
+        return value
+    if isinstance(value, (list, tuple)):
         return [watch(item) for item in value]
     if isinstance(value, dict) and not isinstance(value, Watched):
         return Watched({key: watch(item) for key, item in value.items()}, isinstance(value, Padded))
@@ -63,7 +65,7 @@ def objects_read(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple
     if isinstance(value, Watched):
         yield path, value
         for key, item in value.items():
-            if key in value.read and isinstance(item, list | Watched):
+            if isinstance(item, (list, Watched)) and key in value.read:
                 yield from objects_read(item, (*path, str(key)))
     elif isinstance(value, list):
         for item in value:
