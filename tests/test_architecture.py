@@ -7,6 +7,8 @@ import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import pytest
+
 import vl_lightning
 from vl_lightning.run_folder import RunFolder
 
@@ -84,6 +86,7 @@ def test_only_the_run_folder_spells_out_its_files():
     assert not lines_matching("|".join(f'"{re.escape(name)}"' for name in names), "run_folder.py")
 
 
+@pytest.mark.slow
 def test_load_imports_no_lightning():
     code = "import sys; from vl_lightning import load; sys.exit('lightning' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -74,6 +74,7 @@ def test_a_pages_commands_and_programs_run(page, workspace, models):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")], ids=lambda page: page.stem)
+@pytest.mark.slow
 def test_a_pages_settings_are_accepted(page, workspace):
     for _, code in blocks(page, "yaml"):
         (workspace / "example.yaml").write_text(code)

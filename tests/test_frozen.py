@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from commands import run_cli
 from runs import distance, fit, history, weights
+from transformers import AutoTokenizer
 
 import vl_lightning
 
@@ -31,7 +32,29 @@ def test_the_adapter_and_its_head_answer_as_they_did(frozen):
     folder, expected = frozen
     assistant = vl_lightning.load("adapter", base="base", device="cpu")
     rows = [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()]
-    assert [assistant.predict(row) for row in rows] == expected["predictions"]
+    for row, then in zip(rows, expected["predictions"], strict=True):
+        assert {key: value for key, value in assistant.predict(row).items() if key != "truncated"} == then
+
+
+def test_a_run_keeps_the_rows_that_it_held_out(frozen):
+    folder, expected = frozen[0], json.loads(Path("held_out/expected.json").read_text())
+    rows, data = "held_out/rows.jsonl", {"val_fraction": 0.25, "global_batch_size": 4, "num_workers": 0}
+    model = {"lora": {"r": 1, "modules": ["q_proj"]}}
+    module = fit("base", rows, folder / "python", model, data, "held_out/checkpoint", max_steps=8)
+    assert module.data.dataset("val").input_rows.tolist() == expected["val_rows"]
+    assert [line["train/loss"] for line in history(folder / "python")] == pytest.approx(expected["losses"], rel=1e-4)
+
+    flags = ["--data.train", rows, "--data.val_fraction=0.25", "--trainer.default_root_dir=scored"]
+    assert run_cli("validate", "--model.name_or_path=python/adapter", *flags).code == 0
+    assert history(folder / "scored")[0]["val/loss"] == pytest.approx(expected["val_loss"], rel=1e-4)
+    fresh = fit("base", rows, folder / "fresh", model, data)
+    assert fresh.data.dataset("val").input_rows.tolist() != expected["val_rows"]
+
+
+def test_its_new_tokens_show_in_a_merged_models_answers(frozen):
+    assert run_cli("export", "adapter", "merged", "--merge", "--base", "base").code == 0
+    tokenizer = AutoTokenizer.from_pretrained("merged")
+    assert tokenizer.decode(tokenizer.encode("a<odd>"), skip_special_tokens=True) == "a<odd>"
 
 
 def test_the_preset_replays(frozen):

@@ -1,6 +1,7 @@
 """`data.transform`: random changes to training pictures, the same for a run, an epoch and a picture."""
 
 import random
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -30,6 +31,7 @@ class Augmentation:
     def __init__(self, given: object) -> None:
         made = _made(given)
         self.transform: Callable[[PIL.Image.Image], Any] = v2.Compose(made) if isinstance(made, list) else made
+        self.name = re.sub(r" at 0x\w+|\s{2,}", "", repr(self.transform))
         self.keeps_boxes = _keeps_boxes(self.transform)
 
     def refuse_boxes(self, row: Row) -> None:

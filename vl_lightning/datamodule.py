@@ -1,16 +1,19 @@
 """The LightningDataModule."""
 
+import glob
 import math
+import os
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, cast, get_type_hints
 
 import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 
 from vl_lightning.augmentation import Augmentation
 from vl_lightning.batching.feature_cache import FeatureCache
-from vl_lightning.batching.loader import BatchMaker, PackLoader, TrainLoader
+from vl_lightning.batching.loader import BatchMaker, PackLoader, TrainLoader, Workers, shared_memory_holds
 from vl_lightning.batching.pace import Pace, run_seed
 from vl_lightning.batching.packing import Packer
 from vl_lightning.batching.sampler import GroupBatchSampler, Splitter, evaluation_packs
@@ -22,20 +25,24 @@ from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.sources import SourceOpener, as_sources
 from vl_lightning.errors import UserError, require, require_choice
 from vl_lightning.files import cache_root
-from vl_lightning.options import Generation, Synthetic, as_options, require_positive
+from vl_lightning.options import Generation, Source, Synthetic, as_options, require_positive
 from vl_lightning.tuning.plan import Tuning
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from vl_lightning.data.containers.held import Indexable
-    from vl_lightning.options import Source
 
     Sources = str | Source | Indexable | dict[str, Any] | None
     Transform = Callable[..., Any] | str | dict[str, Any] | list[Any] | None
 else:
     # Shown a dataclass here, the command line's parser would open the data file as a config. `as_sources` checks them.
-    Sources = Transform = str | dict[str, Any] | list[Any] | None
+    # It would also parse each text of a plain dict as YAML, and make a mapping of the prompt "Question: {question}".
+    _KEYS = dict.fromkeys(get_type_hints(Source), Any) | dict.fromkeys(("prompt", "system", "answer"), str | Any)
+    SourceKeys = TypedDict("SourceKeys", _KEYS, total=False)
+    Sources = str | SourceKeys | dict[str, Any] | list[Any] | None
+    Transform = str | dict[str, Any] | list[Any] | None
+_MOST_BYTES_A_TOKEN = 1 << 15  # of patches or cached features
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
@@ -49,6 +56,7 @@ class DataNeeds:
     """For the splits whose answers are generated."""
     knows_captions: bool
     """The model has learned a record's `text` as the answer."""
+    split_rule: int
 
 
 class Model(Protocol):
@@ -209,7 +217,7 @@ class VLDataModule(LightningDataModule):
             )
             self._datasets[origin] = whole = Dataset(opener.files(self.sources[origin], origin, deep), self.max_length)
             if origin == "train" and self.val_fraction:
-                self._datasets["train"], self._datasets["val"] = whole.split(self.val_fraction)
+                self._datasets["train"], self._datasets["val"] = whole.split(self.val_fraction, self.needs.split_rule)
         return self._datasets[split]
 
     def splits(self, stage: str) -> list[str]:
@@ -270,7 +278,13 @@ class VLDataModule(LightningDataModule):
         return named | {
             "seed_everything": run_seed(),
             "the training data (data.train)": self.dataset("train").fingerprint,
+            "the training media (data.train)": self.dataset("train").media_fingerprint,
         }
+
+    def paths(self) -> list[Path]:
+        """The files and folders that the sources name."""
+        names = [os.path.expanduser(source.path) for sources in self.sources.values() for source in sources]
+        return [Path(match) for name in names for match in ([name] if os.path.exists(name) else glob.glob(name))]
 
     def prepare_data(self) -> None:
         """One process on each node downloads and indexes, while the others wait with no time limit."""
@@ -297,7 +311,7 @@ class VLDataModule(LightningDataModule):
             cache.flush()
 
     def train_dataloader(self) -> TrainLoader:
-        loader = TrainLoader(self._maker("train"), self.train_sampler, *self._loader_settings(), self.pace.position)
+        loader = TrainLoader(self._maker("train"), self.train_sampler, self._workers(), self.pace.position)
         self._loaders["train"] = self.train_loader = loader
         return loader
 
@@ -332,7 +346,7 @@ class VLDataModule(LightningDataModule):
         packs = evaluation_packs(
             splitter, window, trainer.global_rank, split in self.needs.generation, len(self.needs.tuning.heads)
         )
-        self._loaders[split] = PackLoader(self._maker(split), packs, *self._loader_settings())
+        self._loaders[split] = PackLoader(self._maker(split), packs, self._workers())
         return self._loaders[split]
 
     def _maker(self, split: str) -> BatchMaker:
@@ -355,9 +369,12 @@ class VLDataModule(LightningDataModule):
         key = cast(Model, self.trainer.lightning_module).features_key()
         return FeatureCache(self.cache, key, int(self.feature_cache_gb * 1e9)) if key else None
 
-    def _loader_settings(self) -> tuple[int, bool]:
+    def _workers(self) -> Workers:
         on_gpu = self.trainer.strategy.root_device.type == "cuda"
         cpus = usable_cpus() // self.trainer.num_devices
         # Training on the CPU needs its cores itself.
         workers = min(8, max(1, cpus - 1 if on_gpu else cpus // 8)) if self.num_workers == "auto" else self.num_workers
-        return workers, on_gpu
+        # Each worker has two packs on the way, and each trainer two at hand.
+        packs = (2 * workers + 2) * self.trainer.num_devices
+        tokens = max(self.max_pack_tokens, self.max_length)
+        return Workers(workers, on_gpu, by_pipe=not shared_memory_holds(packs * tokens * _MOST_BYTES_A_TOKEN))

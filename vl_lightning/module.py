@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -11,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from vl_lightning.batching.pace import run_seed
+from vl_lightning.checkpoint.io import SNAPSHOT
 from vl_lightning.configured import configured
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.datamodule import DataNeeds, VLDataModule
@@ -34,7 +36,7 @@ from vl_lightning.training.predictions import PredictionWriter, prediction_recor
 from vl_lightning.training.preflight import base_dtype, check_setup
 from vl_lightning.training.result import ResultWriter
 from vl_lightning.training.row_scores import PackResult, pack_loss
-from vl_lightning.training.run import Run, RunCallback, Settings
+from vl_lightning.training.run import Run, RunCallback, Settings, Weights
 from vl_lightning.training.startup import Startup
 from vl_lightning.training.step_log import StepLog
 from vl_lightning.training.trainer_settings import TrainerSettings
@@ -42,6 +44,8 @@ from vl_lightning.tuning.assembly import assemble, load_start, load_tensors, sto
 from vl_lightning.tuning.optim import make_optimizer, optimizer_class
 from vl_lightning.tuning.plan import Tuning
 from vl_lightning.tuning.spec import ModelSpec
+
+Kind = TypeVar("Kind", bound=Callback)
 
 
 class VLModule(LightningModule):
@@ -59,8 +63,8 @@ class VLModule(LightningModule):
         quantization: Quantize the frozen language model (QLoRA).
         generation: How answers are generated.
         metrics: Scores of generated answers: exact_match, caseless_match, vqa_accuracy, anls, cer, rouge_l,
-            valid_json, box_accuracy[@IoU], r1@IoU, miou, or a torchmetrics class as a path or
-            {class_path, init_args, name}.
+            valid_json, json_f1, box_accuracy[@IoU], box_f1[@IoU], r1@IoU, miou, or a torchmetrics class as a path
+            or {class_path, init_args, name}.
         score_untuned: Validate once before the first step, and log that as step 0.
         token_loss_weight: Scales the token loss. 0 turns it off, for training heads alone.
         router_loss_weight: Adds this much of a mixture-of-experts router's load-balancing loss.
@@ -70,6 +74,7 @@ class VLModule(LightningModule):
         config_overrides: Values to change in the model's config, such as {text_config: {num_hidden_layers: 4}}.
         random_weights: Build the model from its config alone, to try out a cluster.
         objective: What to minimise, as {class_path, init_args}. Null: SFT.
+        predictions_path: Where `predict` and `test` write their predictions. Null: in the run's folder.
     """
 
     network: Network
@@ -98,6 +103,7 @@ class VLModule(LightningModule):
         config_overrides: dict[str, Any] = {},  # noqa: B006
         random_weights: bool = False,
         objective: Objective | None = None,
+        predictions_path: str | None = None,
     ) -> None:
         super().__init__()
         for part in train:
@@ -125,6 +131,7 @@ class VLModule(LightningModule):
             score_untuned,
             token_loss_weight,
             router_loss_weight,
+            predictions_path and str(predictions_path),
         )
         self._spec_arguments = (base and str(base), dict(config_overrides), random_weights)
         lora = None if lora is None else as_options(LoRA, lora, "model.lora")
@@ -148,6 +155,11 @@ class VLModule(LightningModule):
         learns = self.settings.token_loss_weight or tuning.heads
         require(learns, "model.token_loss_weight is 0, and there is no head to train.")
         return tuning
+
+    @cached_property
+    def split_rule(self) -> int:
+        """That of the run which trained these weights, so that `val_fraction` holds out the rows that it did."""
+        return self.spec.inherited.split_rule
 
     @property
     def model(self) -> PreTrainedModel:
@@ -178,7 +190,8 @@ class VLModule(LightningModule):
         if token_loss and inherited.settings.get("token_loss_weight", 1) > 0:
             generating.add("predict")
         captions = self._last_fit.knows_captions if self._last_fit else inherited.settings.get("text_is_caption", False)
-        return DataNeeds(self.tuning, token_loss, dict.fromkeys(generating, self.settings.generation), captions)
+        generation = dict.fromkeys(generating, self.settings.generation)
+        return DataNeeds(self.tuning, token_loss, generation, captions, self.split_rule)
 
     def features_key(self) -> str | None:
         """Stands for the weights and arithmetic that make the vision features. None if the tower trains."""
@@ -198,8 +211,17 @@ class VLModule(LightningModule):
                 "A VLModule takes its data from a VLDataModule, which packs the rows itself. In place of a DataLoader, "
                 "write: trainer.fit(module, VLDataModule(train=loader.dataset))"
             )
-        options = [item.options for item in self.trainer.checkpoint_callbacks if isinstance(item, Checkpointer)]
-        return Run(self.trainer, stage, self.settings, self.tuning, data, options[0] if options else None)
+        options = [checkpointer.options for checkpointer in self._callbacks(Checkpointer)]
+        weights = self.run.origin if hasattr(self, "run") else self._stored_weights()
+        paths = [Path(self.name_or_path).expanduser(), self.spec.folder]
+        return Run(self.trainer, stage, self.settings, self.tuning, data, next(iter(options), None), weights, paths)
+
+    def _stored_weights(self) -> Weights:
+        spec, step = self.spec, self.spec.inherited.step
+        if not (spec.adapter or step):
+            return Weights(f"the base model {spec.name}, with no training", 0)
+        name = f"the trained weights in {self.name_or_path}" + f" (step {step})" * bool(step)
+        return Weights(name, step, spec.adapter.folder if spec.adapter else spec.folder)
 
     def setup(self, stage: str) -> None:
         self.run = run = self.new_run(stage, getattr(self.trainer, "datamodule", None))
@@ -207,9 +229,11 @@ class VLModule(LightningModule):
         run.skips.announce()
         if stage == "fit":
             self._last_fit = run
-        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, RunCallback):
-                callback.begin(run)
+        for callback in self._callbacks(RunCallback):
+            callback.begin(run)
+
+    def _callbacks(self, kind: type[Kind]) -> list[Kind]:
+        return [item for item in self.trainer.callbacks if isinstance(item, kind)]  # type: ignore[attr-defined]
 
     def configure_model(self) -> None:
         if hasattr(self, "network"):
@@ -307,6 +331,13 @@ class VLModule(LightningModule):
         resume.add_snapshot(self._last_fit, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        rule = checkpoint[SNAPSHOT].description.split_rule
+        if self.data.val_fraction and rule != self.split_rule:  # Lightning sets the data up before it reads this
+            self.split_rule, stage = rule, self.run.stage
+            for callback in self._callbacks(TrainerSettings):
+                callback.restore()
+            self.data.setup(stage)
+            self.setup(stage)
         resume.accept_snapshot(self.run, checkpoint)
 
     @classmethod

@@ -43,6 +43,7 @@ def files(root):
 
 @pytest.mark.parametrize("train", [[], ["merger"]], ids=["frozen merger", "trained merger"])
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "smolvlm"])
+@pytest.mark.slow
 def test_it_changes_no_result_and_spares_all_decoding(family, train, models, mixed, decodes, tmp_path):
     model, counts = {"train": train, "optimizer": {"name": "sgd", "lr": 0.05}}, []
     for name, cached in [("plain", False), ("filling", True), ("full", True)]:

@@ -24,6 +24,8 @@ from vl_lightning.checkpoint.format import read_checkpoint, write_checkpoint
 from vl_lightning.files import atomic_folder
 from vl_lightning.tuning.loading import skeleton
 
+pytestmark = pytest.mark.slow
+
 ADAM = {"lora": {"r": 2}, "optimizer": {"name": "adamw", "lr": 0.01}}
 FILES = ["adapter_config.json", "adapter_model.safetensors", "optimizer.safetensors", "state.json", "vl_lightning.json"]
 
@@ -214,7 +216,6 @@ def test_every_change_to_a_checkpoint_is_our_error(run, name):
             read_checkpoint(folder)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["vl_lightning.json", "adapter_config.json"])
 def test_a_changed_adapter_is_used_or_gives_our_error(run, name):
     """No checksum guards a folder that is given as the model."""

@@ -14,6 +14,7 @@ from hub_stand_in import hub_stand_in
 from runs import history
 
 from vl_lightning import VLDataModule, VLModule, options
+from vl_lightning.cli.data import _Check
 
 
 @pytest.fixture
@@ -46,6 +47,7 @@ def test_help_documents_every_key():
     assert not undocumented
 
 
+@pytest.mark.slow
 def test_flags_override_yaml_and_the_resolved_config_runs_again(given, tmp_path):
     (tmp_path / "mine.yaml").write_text("model:\n  lora: {r: 2, parts: [vision]}\n  optimizer: {lr: 1e-2}\n")
     flags = ["--model.lora.r", 3, "--model.scheduler.warmup", 0, "--data.val_fraction", 0.2]
@@ -73,6 +75,7 @@ def test_flags_override_yaml_and_the_resolved_config_runs_again(given, tmp_path)
         "{first: {path: a.jsonl, columns: {question: q}}, second: b.jsonl}",
     ],
 )
+@pytest.mark.slow
 def test_sources_in_every_form_survive_the_saved_config(train, models, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"q": "One?", "answer": "1"}\n')
     (tmp_path / "b.jsonl").write_text('{"question": "Two?", "answer": "2"}\n')
@@ -115,6 +118,7 @@ def test_a_data_file_that_is_valid_yaml_is_not_taken_for_settings(flag, name, te
         (["--config", "{data: {batch_size: 4}}"], "batch_size"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gets_a_short_error_before_the_weights_load(flags, message, given, monkeypatch):
     monkeypatch.setattr("vl_lightning.strategies.placement.load_base", None)
     result = run_cli("fit", *given, *flags)
@@ -158,3 +162,14 @@ def test_the_demo_goes_from_chance_to_right_answers(tmp_path):
     assert scores[0] <= 1 / 12 < 0.9 <= scores[-1]
     assert re.search(r"-> '(\w+ \w+)' \(expected '\1'\)", result.out)
     assert "exact_match" in Path(tmp_path, "runs/demo/report.html").read_text()
+
+
+@pytest.mark.parametrize("prompt", ["Question: {question}", "- {question} # why", "12"])
+def test_a_template_stays_text_in_a_config_and_in_a_flag(prompt, tmp_path):
+    source = {"path": "rows.jsonl", "prompt": prompt}
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump({"data": {"train": source, "val": {"named": source}}}))
+    flags = ["--data.train.system", prompt, "--data.train.weight=2", "--data.train.columns={question: q}"]
+    cli = _Check(["--model.name_or_path=any", f"--config={tmp_path / 'run.yaml'}", *flags], run=False)
+    [train], [val] = cli.datamodule.sources["train"], cli.datamodule.sources["val"]
+    assert (train.prompt, train.system, val.prompt) == (prompt, prompt, prompt)
+    assert (train.weight, train.columns) == (2, {"question": "q"})

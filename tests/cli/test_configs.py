@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 from commands import run_cli
+from media_files import noise, write_video
 from runs import history
 
 CONFIGS = sorted(path for path in (Path(__file__).parents[2] / "configs").glob("*.yaml") if path.stem != "vqa_rad")
@@ -21,8 +22,8 @@ def test_a_shipped_config_takes_a_step(config, models, mixed, tmp_path):
         flags += ["--model.name_or_path", models("qwen3_vl_moe" if "-A3B" in name else "qwen3_vl")]
     if "charades" in config.name:
         (tmp_path / "Charades_v1_480").mkdir()
-        for video in ("AAAAA", "BBBBB", "CCCCC"):
-            (tmp_path / f"Charades_v1_480/{video}.mp4").write_bytes(Path(mixed[1][3]["videos"][0]).read_bytes())
+        for place, video in enumerate(("AAAAA", "BBBBB", "CCCCC")):
+            write_video(tmp_path / f"Charades_v1_480/{video}.mp4", [noise(64, 64, place)] * 12, 4)
         (tmp_path / "charades_sta_train.txt").write_text("".join(f"{v * 5} 0.5 2.0##a person sits.\n" for v in "ABC"))
     elif settings["data"]["train"] == "train.jsonl":
         (tmp_path / "train.jsonl").write_text(Path(mixed[0]).read_text())

@@ -17,6 +17,8 @@ from short_runs import during_step, fit_arguments, outcome, saved_steps, signal_
 from vl_lightning import VLDataModule, VLModule
 from vl_lightning.export import folder as export
 
+pytestmark = pytest.mark.slow
+
 BUSY = {"data.num_workers": 2, "trainer.accumulate_grad_batches": 2, "checkpoint.every_n_steps": None}
 CONSTANT = {"model.scheduler.name": "constant", "model.scheduler.warmup": 0}
 
@@ -116,7 +118,6 @@ def test_ranks_that_see_different_checkpoints_stop(finished, tmp_path):
         assert rank.code == 1 and "different steps: [0, 6]" in rank.err
 
 
-@pytest.mark.slow
 def test_signals_to_the_group_finish_the_step_and_save(models, tmp_path, unbroken):
     arguments = fit_arguments(models(), tmp_path, BUSY)
     for step, number in [(1, signal.SIGTERM), (3, signal.SIGUSR1), (4, signal.SIGINT)]:
@@ -126,7 +127,6 @@ def test_signals_to_the_group_finish_the_step_and_save(models, tmp_path, unbroke
     assert run_cli(*arguments).code == 0 and outcome(tmp_path) == unbroken[1]
 
 
-@pytest.mark.slow
 def test_two_ranks_stop_together_whichever_gets_the_signal(models, tmp_path, unbroken):
     arguments = fit_arguments(models(), tmp_path, BUSY)
     for step, number, ranks in [(2, signal.SIGTERM, [1]), (3, signal.SIGUSR1, [0]), (4, signal.SIGTERM, [0, 1])]:
@@ -149,7 +149,6 @@ def test_a_second_ctrl_c_stops_at_once(models, tmp_path):
     assert code and "Traceback" not in err and saved_steps(tmp_path) == [2]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "moment, number, codes",
     [
@@ -193,7 +192,6 @@ def test_two_nodes_as_two_launchers(models, tmp_path, unbroken):
     assert len(history(tmp_path)) == 6 and outcome(tmp_path) == unbroken[2]
 
 
-@pytest.mark.slow
 def test_the_fault_script(capsys):
     spec = importlib.util.spec_from_file_location("faults", Path(__file__).parents[2] / "scripts/faults.py")
     spec.loader.exec_module(faults := importlib.util.module_from_spec(spec))

@@ -1,4 +1,5 @@
 import csv
+import gc
 import gzip
 import io
 import json
@@ -7,6 +8,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 
 import psutil
 import pyarrow as pa
@@ -105,7 +107,10 @@ def test_arrow_and_parquet_stay_mapped(load, tmp_path, name, write, copies):
     (table,) = load(name)
     assert records([table]) == RECORDS
     assert (table.where(1), table.folder) == (f"{name} row 2", tmp_path)
-    assert pa.total_allocated_bytes() <= before
+    deadline = time.monotonic() + 10
+    while pa.total_allocated_bytes() > before:  # Arrow's own threads may still be letting go of the conversion
+        assert time.monotonic() < deadline
+        gc.collect()
     assert len(list(tmp_path.glob(".cache/tables/*"))) == copies
     with pytest.raises(UserError, match="damaged or cut short"):
         load(f"cut-{name}", (tmp_path / name).read_bytes()[:-20])

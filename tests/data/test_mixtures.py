@@ -1,10 +1,13 @@
 """Several sources, and validation splits."""
 
+import re
+import shutil
 from collections import Counter
 
 import numpy as np
 import pytest
 from chats import chat, write_rows
+from commands import run_cli
 from data_sets import attached, losses
 from media_files import write_image
 from runs import fit
@@ -41,7 +44,7 @@ def test_a_weight_of_two_counts_a_source_twice_in_the_loss(models, tmp_path):
 @pytest.mark.parametrize("seed", range(4))
 def test_val_fraction_never_puts_an_image_on_both_sides(seed, models, tmp_path):
     random = np.random.default_rng(seed)
-    names = [write_image(tmp_path / f"{number}.png").name for number in range(50)]
+    names = [write_image(tmp_path / f"{number}.png", seed=number).name for number in range(50)]
     files = []
     for part in "ab":
         shown = [random.choice(names, random.choice([0, 1, 1, 1, 1, 2])).tolist() for _ in range(40)]
@@ -56,9 +59,50 @@ def test_val_fraction_never_puts_an_image_on_both_sides(seed, models, tmp_path):
         {name for n in range(len(side)) for item in side.sample(n).media for name in item.origin.split("\n")}
         for side in sides
     )
-    assert val and train and not val & train and 16 <= len(sides[0]) <= 32
+    assert val and train and not val & train and 4 <= len(sides[0]) <= 40
     assert sorted([*sides[0].input_rows, *sides[1].input_rows, *sides[1].problems]) == list(range(82))
     assert attached(models(), files, val_fraction=0.2).dataset("val").fingerprint == sides[0].fingerprint
+
+
+def test_an_image_stays_on_one_side_under_any_path(models, tmp_path):
+    for number in range(20):
+        write_image(tmp_path / f"images/{number}.png", seed=number)
+        write_image(tmp_path / f"b/copy-{number}.png", seed=number)
+    (tmp_path / "a").mkdir()
+    patterns = {"a/one": "../images/{}.png", "b/two": "../images/{}.png", "b/three": "copy-{}.png"}
+    files = [
+        write_rows(tmp_path / f"{name}.jsonl", [chat(name, "A", image=pattern.format(n)) for n in range(20)])
+        for name, pattern in patterns.items()
+    ]
+    data = attached(models(), files, val_fraction=0.3)
+    val, train = (set(data.dataset(split).input_rows % 20) for split in ("val", "train"))
+    assert val and train and not val & train
+
+
+def test_a_rows_side_depends_on_neither_other_rows_nor_the_model(models):
+    rows = [chat(f"{number}?", "Yes.") for number in range(600)]
+
+    def held_out(first, family="qwen3_vl"):
+        return set(attached(models(family), rows[first:], val_fraction=0.1).dataset("val").input_rows + first)
+
+    assert 40 <= len(held_out(0)) <= 80
+    assert held_out(7) == held_out(0) - set(range(7)) == held_out(7, "smolvlm")
+
+
+def test_a_folders_test_file_is_never_trained_on(models, tmp_path):
+    texts(tmp_path / "data.jsonl", 3)
+    texts(tmp_path / "test.jsonl", 2)
+    data = attached(models(), tmp_path, test=tmp_path)
+    assert (len(data.dataset("train")), len(data.dataset("test"))) == (3, 2)
+
+
+def test_check_counts_repeats_of_training_rows_and_answers_that_would_be_cut(models, mixed, tmp_path):
+    copy = shutil.copy(mixed[1][0]["images"][0], tmp_path / "copy.png")
+    rows = [mixed[1][1], mixed[1][0] | {"images": [str(copy)]}, chat("New?", "x" * 30, image=str(copy)), chat("?", "A")]
+    flags = ["--data.train", mixed[0], "--data.test", write_rows(tmp_path / "test.jsonl", rows)]
+    out = run_cli("check", "--model.name_or_path", models(), "--model.generation.max_new_tokens=30", *flags).out
+    assert "test: 2 rows repeat a training row's question, and 2 show its media." in out
+    assert re.findall(r"(\w+): (\d+) answers are longer.*needs (\d+)", out) == [("test", "1", "31")]
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,7 @@ def test_a_pickle_that_runs_code_is_refused(models, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["mixed", "text", "two kinds of pixels"])
+@pytest.mark.slow
 def test_a_written_preset_replays_to_the_same_losses(source, models, mixed, tmp_path):
     base, out, weighted = models("qwen2_5_vl"), tmp_path / "my rows.safetensors", chat("Hi", "Hello.")
     weighted["messages"][1]["loss_weight"] = 0.5

@@ -123,7 +123,8 @@ def test_merged_lora_gives_the_adapters_logits_in_the_bases_files(models, tmp_pa
         name for name in before if name.endswith(endings) or re.search(r"\.(merger|connector|experts)\.", name)
     }
     for path in base.iterdir():
-        assert path.suffix == ".safetensors" or (out / path.name).read_bytes() == path.read_bytes(), path.name
+        is_rewritten = path.suffix == ".safetensors" or path.name == "generation_config.json"
+        assert is_rewritten or (out / path.name).read_bytes() == path.read_bytes(), path.name
 
 
 @pytest.mark.slow

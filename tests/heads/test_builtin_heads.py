@@ -271,6 +271,7 @@ def two_event_clips(rng, count, ask_for_the_other=False):
     return states, targets
 
 
+@pytest.mark.slow
 def test_grounding_learns_to_follow_the_query():
     head, rng = built(TemporalGrounding(**SMALL)), random.Random(0)
     optimizer = torch.optim.Adam(head.parameters(), 3e-3)

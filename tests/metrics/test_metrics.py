@@ -1,4 +1,5 @@
 import itertools
+import json
 import math
 import subprocess
 import sys
@@ -82,6 +83,41 @@ def test_vqa_normalisation():
     ]
     different = [("1.5", "15"), ("its", "it's"), ("10:30", "10 30"), ("eleven", "11")]
     assert [score("vqa_accuracy", *pair) for pair in same + different] == [1] * 5 + [0] * 4
+
+
+def test_vqa_accuracy_takes_a_few_answers_as_alternatives_and_never_an_empty_one():
+    assert [score("vqa_accuracy", "b", *references) for references in ("ab", "abb", "abcde", "ac")] == [1, 1, 1, 0]
+    assert [score("vqa_accuracy", *pair) for pair in [("", "A"), ("", "?"), ("the", "A"), ("a", "A")]] == [0, 0, 0, 1]
+
+
+def test_decomposed_accents_match():
+    names = ["exact_match", "caseless_match", "vqa_accuracy", "anls", "cer"]
+    assert list(Scorer(names).compute([Answer("caf\u00e9", ("cafe\u0301",))]).values()) == [1, 1, 1, 1, 0]
+
+
+def test_box_f1_needs_the_label_and_is_given_for_each_class():
+    def written(*boxes):
+        return json.dumps([{"bbox_2d": [x, 0, x + 10, 10], "label": label} for x, label in boxes])
+
+    truth = written((0, "cat"), (50, "dog"))
+    swapped = Scorer(["box_accuracy", "box_f1"]).compute([Answer(written((0, "dog"), (50, "cat")), (truth,))])
+    assert swapped == {"box_accuracy": 1, "box_f1": 0, "box_f1/cat": 0, "box_f1/dog": 0}
+    answers = [Answer(written((2, "Cat"), (50, "dog")), (truth,)), Answer(written((0, "dog"), (9, "elk")), ("[]",))]
+    assert Scorer(["box_f1"]).compute(answers) == pytest.approx({"box_f1": 2 / 3, "box_f1/cat": 1, "box_f1/dog": 2 / 3})
+    assert Scorer(["box_f1@0.9"]).compute(answers[:1])["box_f1@0.9"] == 0.5
+    assert score("box_f1", "[]", "[]") == 1
+
+
+def test_json_f1_is_over_fields_and_blind_to_key_order():
+    truth = '{"total": 5, "tax": null, "items": [{"name": "tea"}, {"name": "milk"}]}'
+    assert (
+        score("json_f1", '```json\n{"items": [{"name": "tea"}, {"name": "milk"}], "tax": null, "total": 5.0}```', truth)
+        == 1
+    )
+    wrong = Answer('{"total": "5", "items": [{"name": "tea"}, {"name": "oil"}]}', (truth,))
+    expected = {"json_f1": 2 / 7, "json_f1/items.name": 0.5, "json_f1/tax": 0, "json_f1/total": 0}
+    assert Scorer(["json_f1"]).compute([wrong, Answer("x", ("no JSON",))]) == pytest.approx(expected)
+    assert score("json_f1", '{"total": 5', truth) == score("json_f1", '{"a": true}', '{"a": 1}') == 0
 
 
 def test_caseless_match_ignores_case_and_nothing_else():
@@ -259,7 +295,20 @@ def test_any_text_parses_and_scores(prediction, reference):
     for box in parse_boxes(prediction):
         assert len(box.values) in (2, 4) and all(map(math.isfinite, box.values))
     assert all(0 <= start <= end < math.inf for start, end in parse_spans(prediction))
-    scorer = Scorer(["exact_match", "vqa_accuracy", "anls", "rouge_l", "valid_json", "box_accuracy", "miou", "r1@0.5"])
+    scorer = Scorer(
+        [
+            "exact_match",
+            "vqa_accuracy",
+            "anls",
+            "rouge_l",
+            "valid_json",
+            "box_accuracy",
+            "miou",
+            "r1@0.5",
+            "box_f1",
+            "json_f1",
+        ]
+    )
     assert all(0 <= value <= 1 for value in scorer.row_scores(Answer(prediction, (reference,))).values())
 
 

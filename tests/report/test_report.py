@@ -116,7 +116,7 @@ def test_data_skipped_rows_and_gallery(run):
     for expected in [
         "my run é Qwen/Tiny Steps 40 Last training loss 0.100 Last validation loss 1.500",
         "train 1,280 rows 345,678 tokens 9,876 labelled 26 skipped 40 steps an epoch",
-        "99 to 189 tokens: 1 rows 9 189 Types image 1,280 Sources shops 960 Repairs span cut 3",
+        "99 to 189 tokens: 1 rows 9 189 Types image 1,280 Sources shops 960 Notes span cut 3",
         "missing image 25 in train a.jsonl:1 no such file Set media_root.",
         "and 15 more too long 1 in val",
         "Learning rate 0 2e-5 4e-5 6e-5 8e-5 1e-4 0 10 20 30 40 lr/lora",
@@ -196,13 +196,13 @@ def test_user_errors(run):
             write_report(folder)
     before = page_of(run)
     (run / "data.json").write_text('{"train": {"histogram": [1, 2]}}')
-    with pytest.raises(UserError, match="data.json or gallery.json .* Delete it"):
+    with pytest.raises(UserError, match="data.json, evaluations.jsonl or a gallery .* Delete it"):
         write_report(run)
     assert (run / "report.html").read_text(encoding="utf-8") == before
     (run / "data.json").unlink()
     (run / "report.html").unlink()
     (run / "report.html").mkdir()
-    with pytest.raises(UserError, match="Cannot write"):
+    with pytest.raises(UserError, match="would replace .*report.html, which no run wrote"):
         write_report(run)
 
 

@@ -43,6 +43,7 @@ def learned(models, tmp_path_factory):
     return root, path, rows
 
 
+@pytest.mark.slow
 def test_validation_runs_before_by_steps_and_at_the_end(learned):
     scored = {line["step"]: line for line in history(learned[0]) if "val/loss" in line}
     assert list(scored) == [0, 30, 60, 70]
@@ -141,6 +142,7 @@ def test_load_answers_about_a_video_as_predict_does(models, mixed, tmp_path):
 
 
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.slow
 def test_roles_give_what_each_gives_alone(tied, models, mixed, tmp_path):
     base, image = models(tied=tied), mixed[1][0]["images"][0]
     path = write_rows(tmp_path / "rows.jsonl", [chat("<image><a><b>", "<b><a><t19>", images=[image])])

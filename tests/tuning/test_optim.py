@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from chats import stock_loss, stock_model
+from chats import stock_loss, stock_model, write_rows
 from peft import get_peft_model_state_dict
 from runs import distance, fit, history, weights
 
@@ -28,7 +28,8 @@ def rates_by_name(module, **options):
 
 
 def test_groups_follow_parts_and_a_parts_rate_wins(models, mixed, tmp_path):
-    module = fit(models(), mixed[0], tmp_path, EVERYTHING)
+    rows = write_rows(tmp_path / "rows.jsonl", [row | {"label": 1} for row in mixed[1]])
+    module = fit(models(), rows, tmp_path, EVERYTHING)
     language, vision = "model.model.language_model.", "model.model.visual."
     tower_lora = vision + "blocks.0.attn.qkv.lora_A.default.weight"
 
@@ -63,6 +64,7 @@ def test_groups_follow_parts_and_a_parts_rate_wins(models, mixed, tmp_path):
         ({"name": "torch.optim.RMSprop", "init_args": {"eps": 1e-2}}, lambda p: torch.optim.RMSprop(p, 0.01, eps=1e-2)),
     ],
 )
+@pytest.mark.slow
 def test_optimizers_equal_torchs_on_stock_peft(options, reference, models, mixed, tmp_path):
     fit(models(), mixed[0], tmp_path / "start", {"lora": LoRA(r=4, alpha=4)})
     fit(tmp_path / "start/adapter", mixed[0], tmp_path / "run", {"optimizer": options | {"lr": 0.01}}, max_steps=3)

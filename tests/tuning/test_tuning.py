@@ -20,6 +20,7 @@ def small(**options):
 
 
 @pytest.mark.parametrize("accumulation", [1, 2, 3, 11])
+@pytest.mark.slow
 def test_any_accumulation_equals_stock(accumulation, models, mixed, tmp_path):
     model = {"lora": small(parts=["language", "vision", "merger"])}
     assert_second_step_is_stock(models(), *mixed, tmp_path, model, accumulate_grad_batches=accumulation)
@@ -63,6 +64,7 @@ SWITCHES = {
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.slow
 def test_exactly_the_expected_tensors_train(switch, models, mixed, tmp_path):
     model, pattern, count = SWITCHES[switch]
     module = assert_second_step_is_stock(models(), *mixed, tmp_path, model)
@@ -129,6 +131,7 @@ def test_tokens_beyond_the_spare_rows_enlarge_the_matrix(models, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "tied"), [("qwen3_vl", True), ("qwen2_5_vl", False), ("qwen4_moe", False)])
+@pytest.mark.slow
 def test_full_fine_tuning_leaves_an_ordinary_model(family, tied, models, mixed, tmp_path):
     base = models(family, tied)
     fit(base, mixed[0], tmp_path, {"lora": None})

@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 import xxhash
-from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from vl_lightning import __version__
-from vl_lightning.files import atomic_file, digest
+from vl_lightning.files import atomic_file, digest, locked
 
 log = logging.getLogger("vl_lightning")
 _PENDING_WRITES = 64
@@ -84,7 +83,7 @@ class FeatureCache:
         """Counts `size` against the budget that all processes share, before the file is written."""
         self.root.mkdir(parents=True, exist_ok=True)
         counter = self.root / "used"
-        with FileLock(self.root / "lock"):
+        with locked(self.root / "lock"):
             text = counter.read_bytes() if counter.exists() else b""
             used = int(text) if text.isdigit() else self.budget_bytes
             if size <= self.budget_bytes < used + size:

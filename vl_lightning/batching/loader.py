@@ -2,6 +2,8 @@
 
 import gc
 import os
+import pickle
+import shutil
 import signal
 import threading
 import time
@@ -65,21 +67,43 @@ class BatchMaker:
         return sample
 
 
+@dataclass
+class Workers:
+    count: int
+    pin_memory: bool
+    by_pipe: bool
+    """Batches come through a pipe instead of shared memory, which is slower but needs no /dev/shm."""
+
+
+def shared_memory_holds(size: int) -> bool:
+    """A container usually has 64 MB, and a worker that fills them hangs the run."""
+    return not os.path.isdir("/dev/shm") or shutil.disk_usage("/dev/shm").free >= size
+
+
+class _Piped:
+    """Arrives as its batch. Unlike the loader's own pickler, the plain one copies tensors."""
+
+    def __init__(self, batch: object) -> None:
+        self.content = pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
+
+    def __reduce__(self) -> tuple[Callable[[bytes], Batch], tuple[bytes]]:
+        return pickle.loads, (self.content,)
+
+
 class PackLoader:
     """Not a DataLoader itself, so Lightning leaves its sampler alone."""
 
-    def __init__(
-        self, maker: BatchMaker, packs: GroupBatchSampler | Sequence[PackRows], workers: int, pin_memory: bool
-    ) -> None:
+    def __init__(self, maker: BatchMaker, packs: GroupBatchSampler | Sequence[PackRows], workers: Workers) -> None:
         self.batch_sampler = packs
         self.seconds_waited = 0.0
         self._loader: DataLoader[Batch] = DataLoader(
             maker,  # type: ignore[arg-type]
             batch_size=None,
             sampler=packs,
-            num_workers=workers,
-            pin_memory=pin_memory,
-            persistent_workers=workers > 0,
+            num_workers=workers.count,
+            pin_memory=workers.pin_memory,
+            persistent_workers=workers.count > 0,
+            collate_fn=_Piped if workers.count and workers.by_pipe else None,
             worker_init_fn=_start_worker,
         )
 
@@ -110,10 +134,8 @@ class PackLoader:
 class TrainLoader(PackLoader):
     batch_sampler: GroupBatchSampler
 
-    def __init__(
-        self, maker: BatchMaker, packs: GroupBatchSampler, workers: int, pin_memory: bool, position: Position
-    ) -> None:
-        super().__init__(maker, packs, workers, pin_memory)
+    def __init__(self, maker: BatchMaker, packs: GroupBatchSampler, workers: Workers, position: Position) -> None:
+        super().__init__(maker, packs, workers)
         self.position = position
 
     def __iter__(self) -> Iterator[Batch]:

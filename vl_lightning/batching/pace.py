@@ -6,6 +6,7 @@ import os
 from lightning.pytorch import Trainer
 
 from vl_lightning.errors import require
+from vl_lightning.options import require_positive
 
 
 def run_seed() -> int:
@@ -16,6 +17,9 @@ def run_seed() -> int:
 class Pace:
     def __init__(self, trainer: Trainer, steps_in_data: int) -> None:
         self.trainer, self.given_accumulation = trainer, trainer.accumulate_grad_batches
+        for name in ("accumulate_grad_batches", "val_check_interval", "check_val_every_n_epoch"):
+            if isinstance(value := getattr(trainer, name), int | float):
+                require_positive("trainer", **{name: value})
         overfits = trainer.overfit_batches  # type: ignore[attr-defined]
         require(not overfits, "Use trainer.limit_train_batches with data.shuffle false, not overfit_batches.")
         limit = trainer.limit_train_batches
@@ -26,6 +30,8 @@ class Pace:
             epochs = 1000 if trainer.max_steps == -1 else -1  # Lightning's default
         by_epochs = math.inf if epochs == -1 else epochs * self.steps_per_epoch
         self.total_steps: float = min(by_epochs, math.inf if trainer.max_steps == -1 else trainer.max_steps)
+        if trainer.limit_train_batches == 0:
+            self.total_steps = 0
         self.epochs = -(-self.total_steps // self.steps_per_epoch) if self.total_steps < math.inf else math.inf
 
     def position(self) -> tuple[int, int]:

@@ -53,6 +53,22 @@ def headline(split: str, stats: dict[str, Any]) -> str:
     return printable("\n".join(lines))
 
 
+def warnings_for(split: str, dataset: Dataset, train: Dataset | None, max_new_tokens: int) -> list[str]:
+    """What would make this split's scores mislead."""
+    lines = []
+    if train is not None and split in ("val", "test"):
+        rows, media = dataset.repeats_of(train)
+        if rows or media:
+            lines.append(f"{split}: {rows:,} rows repeat a training row's question, and {media:,} show its media.")
+    lengths = dataset.columns["answer_tokens"]
+    if count := int((lengths > max_new_tokens).sum()):
+        lines.append(
+            f"{split}: {count:,} answers are longer than model.generation.max_new_tokens ({max_new_tokens}), and would "
+            f"be cut off when generated. The longest needs {lengths.max()}."
+        )
+    return lines
+
+
 def histogram(stats: dict[str, Any]) -> str:
     most = max((rows for *_, rows in stats["histogram"]), default=1)
     return "\n".join(

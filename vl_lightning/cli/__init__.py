@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -71,8 +72,13 @@ def _plain_message(error: BaseException) -> str | None:
         cause = cause.__cause__ or cause.__context__
     if isinstance(error, RuntimeError) and "DataLoader worker" in str(error):
         return (
-            f"{str(error).splitlines()[0].strip()}\nThis is usually for lack of memory or of /dev/shm. "
+            f"{str(error).splitlines()[0].strip()}\nThis is usually for lack of memory. "
             "Lower data.num_workers, and run the same command again to resume."
+        )
+    if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer", str(error)):
+        return (
+            "Another rank has ended. If it gave no error of its own, it was killed, as for lack of memory. "
+            "Run the same command again to resume."
         )
     if isinstance(error, OSError) and error.errno or type(error).__name__ == "MisconfigurationException":
         return str(error)

@@ -77,6 +77,9 @@ class _Check(_DataCLI):
         say(summary.headline(split, stats))
         if len(dataset):
             say(summary.histogram(stats))
+        train = data.dataset("train") if data.has("train") else None
+        for line in summary.warnings_for(split, dataset, train, self.model.settings.generation.max_new_tokens):
+            say(line)
         if split == "train" and len(dataset):
             plan = data.sampler().plan
             say(f"{plan.steps_per_epoch:,} steps per epoch, of up to {data.global_batch_size} rows each.")

@@ -59,10 +59,11 @@ class KitCLI(LightningCLI):
     def __init__(self, arguments: list[str], run: bool, **parser_kwargs: Any) -> None:
         silence_loading_bars()
         set_parsing_settings(docstring_parse_attribute_docstrings=True)
+        arguments, self._templates = _without_templates(_with_configs_found(arguments))
         super().__init__(
             VLModule,
             VLDataModule,
-            args=_with_configs_found(arguments),
+            args=arguments,
             run=run,
             save_config_callback=None,
             trainer_defaults=_TRAINER_DEFAULTS,
@@ -86,6 +87,11 @@ class KitCLI(LightningCLI):
     def run_folder(self) -> RunFolder:
         return RunFolder(self.settings.trainer.default_root_dir or ".")
 
+    def _set_seed(self) -> None:
+        seed = self.settings.seed_everything
+        require(0 <= seed < 2**32, f"seed_everything is {seed}; it must be from 0 to {2**32 - 1}.")
+        super()._set_seed()
+
     def _parse_ckpt_path(self) -> None:
         """Lightning would unpickle a file here."""
 
@@ -97,6 +103,26 @@ class KitCLI(LightningCLI):
             value = self.settings[section][key]
             if isinstance(value, str) and value.startswith(demo.PREFIX):
                 self.settings[section][key] = str(demo.made_path(value, self.run_folder.demo))
+        for (split, key), text in self._templates.items():
+            source = self.settings.data[split]
+            source = {"path": source} if isinstance(source, str) else source
+            is_one = isinstance(source, dict) and "path" in source
+            require(is_one, f"--data.{split}.{key} needs one source in data.{split}. Else set `{key}` in each source.")
+            self.settings.data[split] = source | {key: text}
+
+
+def _without_templates(arguments: list[str]) -> tuple[list[str], dict[tuple[str, str], str]]:
+    """Takes out flags such as --data.train.prompt, whose text the parser would read as YAML."""
+    others, templates, remaining = [], {}, iter(arguments)
+    for item in remaining:
+        if flag := re.fullmatch(r"(?s)--data\.(train|val|test|predict)\.(prompt|system|answer)(?:=(.*))?", item):
+            text = next(remaining, None) if flag[3] is None else flag[3]
+            if text is None:
+                raise UserError(f"{item} needs a text.")
+            templates[flag[1], flag[2]] = text
+        else:
+            others.append(item)
+    return others, templates
 
 
 def _with_configs_found(arguments: list[str]) -> list[str]:

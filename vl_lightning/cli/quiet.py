@@ -2,7 +2,9 @@
 
 import logging
 import os
+import sys
 import warnings
+from functools import partial
 
 _NOISE = (
     r".*The `srun` command is available",
@@ -29,6 +31,9 @@ def silence_libraries() -> None:
     for message in _NOISE:
         warnings.filterwarnings("ignore", message=message)
     logging.disable(logging.INFO)
+    # Its one message, that a rank has died and the others are being killed, would go unseen.
+    launcher = logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script")
+    launcher.info = partial(print, "error:", file=sys.stderr, flush=True)  # type: ignore[method-assign]
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
 
 

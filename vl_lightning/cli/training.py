@@ -1,11 +1,13 @@
 """fit, validate, test and predict."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser
 
 from vl_lightning.batching.pace import Pace
 from vl_lightning.checkpoint.format import read_state, require_optimizer_state, require_same_run
@@ -13,12 +15,12 @@ from vl_lightning.cli.hardware import hardware_arguments, sound_precision
 from vl_lightning.cli.loggers import continue_wandb, default_logger, settle_wandb
 from vl_lightning.cli.parsing import KitCLI
 from vl_lightning.cli.progress import StepProgress
-from vl_lightning.console import say, table
+from vl_lightning.console import printable, say, table
 from vl_lightning.errors import UserError, require
-from vl_lightning.files import atomic_file
 from vl_lightning.report import write_report
-from vl_lightning.run_folder import CONFIG_HEADER
+from vl_lightning.run_folder import CONFIG_HEADER, changed_settings
 from vl_lightning.training.checkpointer import Checkpointer
+from vl_lightning.training.run import Run
 from vl_lightning.tuning.adapter import DESCRIPTION, Adapter, read_description
 
 
@@ -29,11 +31,17 @@ def run(command: str, arguments: list[str]) -> None:
 class TrainingCLI(KitCLI):
     def __init__(self, arguments: list[str], run: bool, **parser_kwargs: Any) -> None:
         self._command = arguments[0]
+        self._names_the_model = any(item.startswith("--model.name_or_path") for item in arguments)
         super().__init__(arguments, run, **parser_kwargs)
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         """Only the one that was asked for, as each takes a while to build."""
         return {self._command: KitCLI.subcommands()[self._command]}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        if self._command in ("test", "predict"):
+            parser.add_argument("--output", type=str, help="The file for the predictions: model.predictions_path.")
 
     def before_instantiate_classes(self) -> None:
         super().before_instantiate_classes()
@@ -47,13 +55,20 @@ class TrainingCLI(KitCLI):
         self._checkpoint = self._find_checkpoint(settings.ckpt_path)
         if self.subcommand != "fit":
             self._choose_weights()
+            settings.model.predictions_path = settings.get("output") or settings.model.predictions_path
         self._state = read_state(self._checkpoint) if self._checkpoint and self.subcommand == "fit" else None
 
     def _find_checkpoint(self, given: str | None) -> Path | None:
         if given == "best":
             return Checkpointer.best_in(self.run_folder.path)
-        if given == "last" or not given and self.subcommand == "fit" and not self.settings.trainer.fast_dev_run:
-            return Checkpointer.newest(self.run_folder.path)
+        is_fit = self.subcommand == "fit"
+        if given == "last" or not given and is_fit and not self.settings.trainer.fast_dev_run:
+            newest = Checkpointer.newest(self.run_folder.path)
+            if given and not newest:
+                missing = f"--ckpt_path is last, and {self.run_folder.checkpoints} has no checkpoint."
+                require(is_fit, f"{missing} Check trainer.default_root_dir, or leave --ckpt_path out.")
+                say(f"{missing} Training starts from the beginning.")
+            return newest
         return Path(given).expanduser() if given else None
 
     def _choose_weights(self) -> None:
@@ -62,17 +77,31 @@ class TrainingCLI(KitCLI):
         source = self._checkpoint
         if source:
             Adapter.open(source)
-        elif model.merge_adapter or not (Path(model.name_or_path) / DESCRIPTION).is_file():
+        elif model.merge_adapter or not self._wants_named_weights():
             source = result if (result / DESCRIPTION).is_file() else Checkpointer.newest(self.run_folder.path)
         if not source:
             return
-        say(f"Using the trained weights in {source}.")
         is_base = not (model.merge_adapter or Adapter.is_at(Path(model.name_or_path)))
         if Adapter.is_at(source):
             model.base = model.name_or_path if is_base and Path(model.name_or_path).is_dir() else model.base
         else:
             model.base, model.config_overrides = None, {}
         model.name_or_path, model.merge_adapter = str(source), False
+
+    def _wants_named_weights(self) -> bool:
+        """A trained folder in a run's own config is only where that run started."""
+        name = self.settings.model.name_or_path
+        is_trained = (Path(name) / DESCRIPTION).is_file() or Adapter.is_at(Path(name))
+        started_from = self._saved_config().get("model", {}).get("name_or_path")
+        return is_trained and (self._names_the_model or started_from != name)
+
+    def _saved_config(self) -> dict[str, Any]:
+        """Empty unless a run wrote one."""
+        with suppress(OSError, ValueError, yaml.YAMLError):
+            text = self.run_folder.config.read_text(encoding="utf-8")
+            if text.startswith(CONFIG_HEADER) and isinstance(saved := yaml.safe_load(text), dict):
+                return saved
+        return {}
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         built = self.config_init[self.subcommand]
@@ -96,19 +125,26 @@ class TrainingCLI(KitCLI):
     def fit(self, **kwargs: Any) -> None:
         is_first = self.trainer.is_global_zero
         with self.run_folder.exclusive() if is_first else nullcontext():
-            self._check("fit")
+            if self._checkpoint:
+                self.model.split_rule = Adapter.open(self._checkpoint).description.split_rule
+            run = self._check("fit", self.run_folder.config)
             if self.settings.test_after_fit:
                 self._check("test")
-            if self._state and self._is_finished(self._state):
-                step = self._state["step"]
-                say(f"The run in {self.run_folder.path} is finished, after step {step}. Nothing was changed.")
+            self.settings.ckpt_path = None
+            config = self._parser("fit").dump(self.settings, skip_none=False)
+            changes = changed_settings(self._saved_config(), yaml.safe_load(config)) if self._state else {}
+            step = self._state["step"] if self._state else 0
+            if self._state and self._is_finished(run, self._state):
+                self._say_finished(step, changes)
                 return
-            if is_first and not self.settings.trainer.fast_dev_run:
+            if is_first and run.is_real:
                 continue_wandb(self.trainer.loggers, self.run_folder, resumes=bool(self._state))
-                self.settings.ckpt_path = None
-                settings = self._parser("fit").dump(self.settings, skip_none=False)
-                with atomic_file(self.run_folder.config) as draft:
-                    draft.write_text(CONFIG_HEADER + settings, encoding="utf-8")
+                self.run_folder.write_config(config, step)
+                # The run names the others itself, from the checkpoint.
+                known = (self._state or {}).get("settings") or {"model": run.adjustable()["model"]}
+                covered = tuple(f"{section}.{key}" for section, keys in known.items() for key in keys)
+                others = {key: change for key, change in changes.items() if not key.startswith(covered)}
+                self.run_folder.record_changes(step, others)
             self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self._checkpoint)
             if self.settings.test_after_fit:
                 is_earlier = 0 < self.model.run.result_step < self.trainer.global_step
@@ -125,25 +161,35 @@ class TrainingCLI(KitCLI):
         self.trainer.predict(self.model, datamodule=self.datamodule, return_predictions=False)
 
     def _score(self, stage: str, weights: str | None = None) -> None:
-        self._check(stage)
+        self._check(stage, self.run_folder.report)
         [scores] = getattr(self.trainer, stage)(
             self.model, datamodule=self.datamodule, ckpt_path=weights, verbose=False
         )
-        say(table([[name, f"{value:.4f}"] for name, value in scores.items()]))
+        say(printable(table([[name, f"{value:.4f}"] for name, value in scores.items()])))
         if self.trainer.is_global_zero and not self.settings.trainer.fast_dev_run:
             write_report(self.run_folder.path)
 
-    def _check(self, stage: str) -> None:
+    def _say_finished(self, step: int, changes: dict[str, tuple[Any, Any]]) -> None:
+        lines = [f"The run in {self.run_folder.path} is finished, after step {step}. No file was changed."]
+        if changes:
+            lines.append("These settings differ from the run's, and have not been applied:")
+            lines += [f"  {setting} was {was}, and is {now}" for setting, (was, now) in changes.items()]
+            lines.append("Raise trainer.max_steps or max_epochs to train on, or set another trainer.default_root_dir.")
+        say(printable("\n".join(lines)))
+
+    def _check(self, stage: str, *also_written: Path) -> Run:
         """Before the rendezvous, so that a slow index times nobody out and a mistake is reported once."""
         self.model.trainer = self.trainer
         self.datamodule.attach(self.model)
         self.datamodule.verify(stage)
+        run = self.model.new_run(stage, self.datamodule)
+        run.claim_files(*also_written)
+        return run
 
-    def _is_finished(self, state: dict[str, Any]) -> bool:
+    def _is_finished(self, run: Run, state: dict[str, Any]) -> bool:
         """Also refuses a checkpoint of another run."""
         pace = Pace(self.trainer, self.datamodule.sampler().plan.steps_per_epoch)
-        identity = self.model.new_run("fit", self.datamodule).identity(pace.steps_per_epoch)
-        require_same_run(state, identity, self._checkpoint)
+        require_same_run(state, run.identity(pace.steps_per_epoch), self._checkpoint)
         saved = state["callbacks"].get(self.checkpointer.state_key)
         if saved:
             self.checkpointer.load_state_dict(saved)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import xxhash
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
+from vl_lightning.data.encoding import ChatSource
+from vl_lightning.data.holdout import held_out
 from vl_lightning.data.index import MODALITIES, Index
 from vl_lightning.data.sample import Sample, SampleSource
 from vl_lightning.errors import require
@@ -98,24 +98,36 @@ class Dataset:
         keys = self.columns["media_key"]
         return bool(len(np.unique(keys[keys != 0])) < np.count_nonzero(keys))
 
-    def origins(self) -> tuple[np.ndarray, np.ndarray]:
-        """Pairs of a row's number and a file or blob that it shows."""
-        starts = zip(self._starts, self.files, strict=False)
-        input_rows = np.concatenate([file.index.origins["row"] + start for start, file in starts])
-        origins = np.concatenate([file.index.origins["origin"] for file in self.files])
-        usable = np.isin(input_rows, self.input_rows)
-        return np.searchsorted(self.input_rows, input_rows[usable]), origins[usable]
+    @property
+    def media_fingerprint(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self.columns["media_content"].tobytes())
 
-    def split(self, fraction: float) -> tuple["Dataset", "Dataset"]:
-        """Holds out about `fraction` of the rows, the same ones in every run. Rows linked by media stay together."""
+    def origins(self) -> np.ndarray:
+        """The index's entries for each file or blob that a row shows, under the row's number here."""
+        origins = np.concatenate([file.index.origins for file in self.files])
+        origins["row"] += np.repeat(self._starts[:-1], [len(file.index.origins) for file in self.files])
+        origins = origins[np.isin(origins["row"], self.input_rows)]
+        origins["row"] = np.searchsorted(self.input_rows, origins["row"])
+        return origins
+
+    def repeats_of(self, other: "Dataset") -> tuple[int, int]:
+        """How many of these rows ask what one of `other` asks about the same media, and how many show its media."""
+        origins = self.origins()
+        seen = origins["row"][np.isin(origins["content"], other.origins()["content"])]
+        return int(np.isin(self.columns["question"], other.columns["question"]).sum()), len(np.unique(seen))
+
+    def input_id(self, input_row: int) -> str | int | None:
+        """Of a row that may be bad: its own id, else its place."""
+        place = np.searchsorted(self._starts, input_row, side="right") - 1
+        source = self.files[place].source
+        number = int(input_row - self._starts[place])
+        return source.id_of(number, default=input_row) if isinstance(source, ChatSource) else input_row
+
+    def split(self, fraction: float, rule: int) -> tuple["Dataset", "Dataset"]:
+        """The training rows, and about `fraction` of all that are held out."""
         if not len(self):
             return self, self._held_out(np.zeros(0, bool))
-        group = _linked_groups(len(self), *self.origins())
-        groups, sizes = np.unique(group, return_counts=True)
-        order = np.random.default_rng(0).permutation(len(groups))
-        wanted = max(1, round(fraction * len(self)))
-        order = order[sizes[order] <= max(2 * wanted, sizes.min())]  # a logo in most rows must not take them all
-        held = np.isin(group, groups[order[: np.searchsorted(sizes[order].cumsum(), wanted) + 1]])
+        held = held_out(self.columns, self.origins(), fraction, rule)
         require(
             not held.all(),
             f"data.val_fraction {fraction} leaves no training row, as rows that share media stay together. "
@@ -141,11 +153,3 @@ class Dataset:
 
     def _per_row(self, per_file: list[int] | list[float]) -> np.ndarray:
         return np.repeat(per_file, np.diff(self._starts))[self.input_rows]
-
-
-def _linked_groups(count: int, rows: np.ndarray, origins: np.ndarray) -> np.ndarray:
-    """Each row's group: the rows that a chain of shared media leads to. They are numbered by their first rows."""
-    names, origins = np.unique(origins, return_inverse=True)
-    nodes = count + len(names)  # the rows, then the media
-    links = coo_array((np.ones(len(rows), bool), (rows, count + origins)), shape=(nodes, nodes))
-    return connected_components(links, directed=False)[1][:count]

@@ -17,7 +17,7 @@ from vl_lightning.data.layouts import RowReader
 from vl_lightning.data.limits import brief
 from vl_lightning.data.row import Row, Turn
 from vl_lightning.data.sample import Media, Sample
-from vl_lightning.errors import RowError
+from vl_lightning.errors import RowError, UserError
 from vl_lightning.files import digest
 from vl_lightning.options import Generation
 from vl_lightning.pack import IGNORE, Exchange
@@ -132,6 +132,14 @@ class ChatSource:
 
     def where(self, number: int) -> str:
         return self.table.where(number)
+
+    def id_of(self, number: int, default: int) -> str | int | None:
+        """For a bad row. None if not even its record can be read."""
+        try:
+            own = self.reader.id_of(self.table.record(number))
+        except UserError:
+            return None
+        return default if own is None else own
 
 
 def _nothing_to_learn(row: Row, token_loss: bool) -> RowError:

@@ -13,13 +13,13 @@ from typing import TextIO
 
 import numpy as np
 import xxhash
-from filelock import FileLock
 
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.parallel import in_chunks
+from vl_lightning.data.row import Image, Row, Video
 from vl_lightning.data.sample import Sample, SampleSource
 from vl_lightning.errors import RowError, UserError
-from vl_lightning.files import atomic_folder, code_digest, digest, file_stamp, read_json
+from vl_lightning.files import atomic_folder, code_digest, digest, file_stamp, locked, read_json, remove, sampled_digest
 from vl_lightning.pack import IGNORE, Problem
 
 MODALITIES = ("text", "image", "video")
@@ -33,10 +33,13 @@ COLUMNS = np.dtype(
         ("prefix_tokens", "i4"),  # through the last image or video before the first label
         ("prefix_key", "u8"),
         ("media_key", "u8"),  # 0 without media
-        ("content", "u8"),  # the same wherever the files lie
+        ("content", "u8"),  # of the tokens and targets; the same wherever the files lie, as are those below
+        ("media_content", "u8"),
+        ("question", "u8"),  # of all that comes before the last answer, whatever the model
+        ("answer_tokens", "i4"),  # of the last answer, through its end token
     ]
 )
-_ORIGINS = np.dtype([("row", "i8"), ("origin", "u8")])
+_ORIGINS = np.dtype([("row", "i8"), ("origin", "u8"), ("content", "u8")])
 
 
 @dataclass
@@ -67,10 +70,11 @@ def load_index(source: SampleSource, frontend: Frontend, heads: list[str], cache
     if (index := _read(folder, scanner)) is not None:  # without the lock, so that ranks need not take turns
         return index
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
+    with locked(folder.with_suffix(".lock")) as is_alone:
         index = _read(folder, scanner) if before != file_stamp(str(folder / "rows.npy")) else None
         if index is None:
-            with atomic_folder(folder) as draft, (draft / "files.jsonl").open("w") as files:
+            remove(folder)
+            with atomic_folder(folder, contested=not is_alone) as draft, (draft / "files.jsonl").open("w") as files:
                 index = _build(scanner, files)
                 _write(draft, index)
     return index
@@ -88,6 +92,9 @@ class _Scanner:
         """Also returns the stamp of each media file."""
         index = Index(np.zeros(len(numbers), COLUMNS), np.zeros(0, _ORIGINS))
         origins, files = [], {}
+        notes: list[str] = []
+        unused: list[str] = []
+        contents: dict[str, int] = {}
         for place, number in enumerate(numbers):
             try:
                 sample = self.source.sample(number)
@@ -100,16 +107,23 @@ class _Scanner:
                 continue
             names = [name for item in sample.media for name in item.origin.split("\n")]
             stamps = {name: file_stamp(name) for name in names if os.path.isabs(name)}
-            origins += [(number, _hash(name)) for name in names]
+            given = {item.origin: item.content for item in sample.media}
+            for name in set(names).difference(contents):
+                contents[name] = _hash(sampled_digest(name) if stamps.get(name) else given.get(name) or name)
+            origins += [(number, _hash(name), contents[name]) for name in names]
             files.update(stamps)
-            index.rows[place] = self._columns(sample, [stamp.partition("-")[0] for stamp in stamps.values()])
+            sizes = [stamp.partition("-")[0] for stamp in stamps.values()]
+            index.rows[place] = self._columns(sample, sizes, repr([contents[name] for name in names]))
             if sample.row:
-                index.notes.update(set(sample.row.notes))
-                index.unused.update(sample.row.unused)
+                notes += set(sample.row.notes)
+                unused += sample.row.unused
+                files.update({path: file_stamp(path) for path in sample.row.paths_tried})
+        index.notes.update(notes)
+        index.unused.update(unused)
         index.origins = np.array(origins, _ORIGINS)
         return index, files
 
-    def _columns(self, sample: Sample, file_sizes: list[str]) -> tuple[int, ...]:
+    def _columns(self, sample: Sample, file_sizes: list[str], media_contents: str) -> tuple[int, ...]:
         ids, media = sample.input_ids, sample.media
         prefix_tokens = prefix_key = taken = 0
         if media:
@@ -132,11 +146,24 @@ class _Scanner:
             prefix_key,
             _hash("".join(item.key for item in media)) if media else 0,
             _hash(repr((sample.targets, file_sizes)), ids, sample.labels, *weights),
+            _hash(media_contents),
+            _hash(media_contents + _question(sample.row))
+            if sample.row
+            else _hash(media_contents, ids[: sample.prompt_length]),
+            int(np.count_nonzero(sample.labels[sample.prompt_length : -1] != IGNORE)),
         )
 
 
+def _question(row: Row) -> str:
+    turns = row.turns[:-1] if row.turns[-1].role == "assistant" else row.turns
+    return repr([part for turn in turns for part in turn.parts if not isinstance(part, (Image, Video))])
+
+
 def _hash(text: str, *arrays: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(b"".join([text.encode(errors="replace"), *(array.tobytes() for array in arrays)]))
+    content = text.encode(errors="replace")
+    for array in arrays:
+        content += array.tobytes()
+    return xxhash.xxh3_64_intdigest(content)
 
 
 def _build(scanner: _Scanner, files: TextIO | None) -> Index:

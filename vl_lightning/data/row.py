@@ -82,6 +82,8 @@ class Row:
     """The value of the source's `score_by`."""
     unused: tuple[str, ...] = ()
     """The record's keys that nothing read."""
+    paths_tried: tuple[str, ...] = field(default=(), compare=False)
+    """Where its media were looked for first, and not found."""
 
     @property
     def media(self) -> list[Image | Video]:

@@ -30,6 +30,8 @@ class Media:
     times: list[float] = field(default_factory=list)
     """Of each step in time."""
     interval: tuple[float, float] | None = None
+    content: str = ""
+    """Stands for its pixels wherever they lie, if `origin` does not and names no file."""
     markup: str = ""
     """What stands for it in the chat, where that is more than the template writes."""
     pictures: Callable[[], Iterable[np.ndarray]] | None = None

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from filelock import FileLock
-
 from vl_lightning.errors import require_choice
-from vl_lightning.files import atomic_folder
+from vl_lightning.files import atomic_folder, locked
 
 PREFIX = "demo:"
 
@@ -18,8 +16,8 @@ def made_path(name: str, root: Path) -> Path:
     kind, _, file = name.removeprefix(PREFIX).partition("/")
     require_choice(f"The demo file in {name!r}", kind, makers)
     root.mkdir(parents=True, exist_ok=True)
-    with FileLock(root / ".lock"):
+    with locked(root / ".lock") as is_alone:
         if not (root / kind).exists():
-            with atomic_folder(root / kind) as draft:
+            with atomic_folder(root / kind, contested=not is_alone) as draft:
                 makers[kind](draft)  # type: ignore[operator]
     return root / kind / file

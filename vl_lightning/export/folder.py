@@ -4,8 +4,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock
-from transformers import AutoProcessor, ProcessorMixin
+from transformers import AutoProcessor, GenerationConfig, ProcessorMixin
 
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.errors import UserError, require
@@ -14,8 +13,9 @@ from vl_lightning.export.merge import TOKENIZER_CONFIG, adapter_of, extended_tok
 from vl_lightning.export.merge_edits import adapter_tensors
 from vl_lightning.export.merge_files import list_tensors
 from vl_lightning.families.family import Family
-from vl_lightning.files import atomic_folder, digest, file_digest, write_json
-from vl_lightning.options import as_options
+from vl_lightning.files import atomic_folder, digest, file_digest, locked, write_json
+from vl_lightning.model.generation import generation_arguments
+from vl_lightning.options import Generation, as_options
 from vl_lightning.run_folder import RunFolder
 from vl_lightning.tuning.adapter import HEADS, PEFT_CONFIG, TOKEN_ROWS, WEIGHTS, Adapter, write_description
 from vl_lightning.tuning.spec import ModelSpec, model_folder
@@ -56,9 +56,9 @@ def merged_base(spec: ModelSpec, folder: Path) -> ModelSpec:
     source = digest(spec.fingerprint, file_digest(adapter_of(spec).folder / WEIGHTS))
     marker = folder / "merged_from.txt"
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f".{folder.name}.lock")):
+    with locked(folder.with_name(f".{folder.name}.lock")) as is_alone:
         if not folder.exists():
-            with atomic_folder(folder) as draft:
+            with atomic_folder(folder, contested=not is_alone) as draft:
                 write_result(spec, draft, merge=True)
                 (draft / marker.name).write_text(source)
     require(
@@ -93,6 +93,8 @@ def write_result(spec: ModelSpec, folder: Path, merge: bool) -> list[str]:
             write_json(folder / PEFT_CONFIG, adapter.peft_config | {"base_model_name_or_path": spec.name})
         write_description(folder, replace(description, base=spec.name))
     notes += _write_processor(spec, folder)
+    if merge and (folder / TOKENIZER_CONFIG).is_file():
+        _write_generation_config(spec, folder)
     write_card(folder, adapter, spec.name, merge)
     return notes
 
@@ -152,6 +154,14 @@ def _write_processor(spec: ModelSpec, folder: Path) -> list[str]:
         if (folder / name).is_file() and hasattr(processor, part):
             getattr(processor, part).to_json_file(folder / name)
     return []
+
+
+def _write_generation_config(spec: ModelSpec, folder: Path) -> None:
+    """So that stock `generate` stops, and picks its tokens, as `ask` does."""
+    stored = adapter_of(spec).description.settings.get("generation", {})
+    options = as_options(Generation, stored, f"{adapter_of(spec).folder}: generation")
+    tokenizer = spec.processor([]).tokenizer
+    GenerationConfig(**generation_arguments(tokenizer, spec.frontend.markers, options)).save_pretrained(folder)
 
 
 def _processor_in(folder: Path) -> ProcessorMixin | None:

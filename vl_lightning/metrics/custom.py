@@ -39,6 +39,7 @@ class CustomMetric:
             if isinstance(part, Metric):
                 # Every rank has all the answers already: syncing would count each one several times.
                 part.distributed_available_fn = lambda: False
+        self.higher_is_better = self._metric.higher_is_better
         self._takes_all_references = bool(_NESTED_STRINGS.search(str(inspect.signature(kind.update))))
 
     @cached_property

@@ -38,6 +38,9 @@ def span_scores(top_span: Extent | None, true_spans: Sequence[Extent]) -> dict[s
 
 def box_accuracy(predicted: Sequence[Extent], expected: Sequence[Extent], threshold: float) -> float:
     """Boxes paired one to one at the threshold, over the longer list: a missed box and an extra box cost the same."""
+    return pairs(predicted, expected, threshold) / max(len(predicted), len(expected), 1)
+
+
+def pairs(predicted: Sequence[Extent], expected: Sequence[Extent], threshold: float) -> int:
     fits = np.array([[reaches(iou(box, true), threshold) for box in predicted] for true in expected], ndmin=2)
-    paired = fits[linear_sum_assignment(fits, maximize=True)].sum()
-    return float(paired) / max(len(predicted), len(expected), 1)
+    return int(fits[linear_sum_assignment(fits, maximize=True)].sum())

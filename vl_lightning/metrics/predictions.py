@@ -19,8 +19,14 @@ def boxes_in_pixels(text: str, exchange: Exchange) -> list[dict[str, Any]]:
     ]
 
 
-def prediction_record(exchange: Exchange, answer: str | None, of_heads: Mapping[str, Any]) -> dict[str, Any]:
+def prediction_record(
+    exchange: Exchange, generated: tuple[str, bool] | None, of_heads: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`generated` is the answer, and whether it was cut off."""
+    answer, truncated = generated or (None, False)
     record: dict[str, Any] = {"prediction": answer and without_thinking(answer)}
+    if truncated:
+        record["truncated"] = True
     if answer and answer != record["prediction"]:
         record["reasoning"] = answer.rpartition("</think>")[0].removeprefix("<think>").strip()
     if boxes := boxes_in_pixels(record["prediction"] or "", exchange):

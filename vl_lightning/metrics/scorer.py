@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from vl_lightning.errors import did_you_mean, require
 from vl_lightning.families.box_parsing import parse_boxes
-from vl_lightning.metrics import overlap, text
+from vl_lightning.metrics import f1, overlap, text
 from vl_lightning.metrics.parsing import Span, parse_spans
 
 if TYPE_CHECKING:
@@ -24,6 +25,13 @@ class Answer:
     spans: tuple[Span, ...] = ()
     """The true time spans. If there are none, they are read from the references."""
 
+    def composed(self) -> "Answer":
+        """A letter and its accent may be one character or two."""
+        prediction, *references = (unicodedata.normalize("NFC", own) for own in (self.prediction, *self.references))
+        return Answer(prediction, tuple(references), self.spans)
+
+
+_MOST_PARTS = 100  # each is a column in the logs
 
 Share = tuple[float, float] | None
 """What a row adds to a score's numerator and denominator; None if it has no target for that score."""
@@ -54,7 +62,13 @@ def _spans(answer: Answer, threshold: float | None = None) -> Share:
     return best if threshold is None else float(overlap.reaches(best, threshold)), 1
 
 
-_PLAIN: dict[str, Callable[[Answer], Share]] = {
+def _best_counts(count: Callable[..., f1.Counts | None], answer: Answer, **options: float) -> f1.Counts | None:
+    found = (count(answer.prediction, reference, **options) for reference in answer.references)
+    return max(filter(None, found), key=f1.Counts.f1, default=None)
+
+
+Metric = Callable[[Answer], Share | f1.Counts]
+_PLAIN: dict[str, Metric] = {
     "exact_match": partial(_text, text.exact_match),
     "caseless_match": partial(_text, text.caseless_match),
     "vqa_accuracy": partial(_text, text.vqa_accuracy),
@@ -63,12 +77,18 @@ _PLAIN: dict[str, Callable[[Answer], Share]] = {
     "rouge_l": partial(_text, text.rouge_l),
     "valid_json": lambda answer: (text.valid_json(answer.prediction), 1),
     "box_accuracy": _boxes,
+    "box_f1": partial(_best_counts, f1.box_counts, threshold=0.5),
+    "json_f1": partial(_best_counts, f1.json_counts),
     "miou": _spans,
 }
-_AT_THRESHOLD: dict[str, Callable[..., Share]] = {"box_accuracy": _boxes, "r1": _spans}
+_AT_THRESHOLD: dict[str, Callable[..., Share | f1.Counts]] = {
+    "box_accuracy": _boxes,
+    "box_f1": _PLAIN["box_f1"],
+    "r1": _spans,
+}
 
 
-def _built_in(name: str) -> Callable[[Answer], Share]:
+def _built_in(name: str) -> Metric:
     if name in _PLAIN:
         return _PLAIN[name]
     stem, _, threshold = name.partition("@")
@@ -97,7 +117,7 @@ class Scorer:
             isinstance(metrics, Sequence) and not isinstance(metrics, str),
             f"model.metrics is {metrics!r}; it should be a list, such as [exact_match, anls].",
         )
-        self._built_ins: dict[str, Callable[[Answer], Share]] = {}
+        self._built_ins: dict[str, Metric] = {}
         self._custom: list[CustomMetric] = []
         for spec in metrics:
             require(isinstance(spec, str | Mapping), f"model.metrics: {spec!r} is neither a name nor a class path.")
@@ -116,9 +136,16 @@ class Scorer:
     def names(self) -> list[str]:
         return [*self._built_ins, *(name for metric in self._custom for name in metric.names)]
 
+    @property
+    def lower_is_better(self) -> dict[str, bool]:
+        """Of the user's metrics that say."""
+        known = [metric for metric in self._custom if metric.higher_is_better is not None]
+        return {name: not metric.higher_is_better for metric in known for name in metric.names}
+
     def row_scores(self, answer: Answer) -> dict[str, float]:
-        """The built-in scores of one answer."""
-        return self._built_in_scores([answer])
+        """The built-in scores of one answer, without those for each class or field."""
+        scores = self._built_in_scores([answer.composed()])
+        return {name: value for name, value in scores.items() if name in self._built_ins}
 
     def badness(self, answer: Answer) -> float:
         """The mean shortfall from perfect scores; by characters where no built-in metric applies."""
@@ -126,6 +153,7 @@ class Scorer:
         return sum(score if name == "cer" else 1 - score for name, score in scores.items()) / max(len(scores), 1)
 
     def compute(self, answers: Sequence[Answer]) -> dict[str, float]:
+        answers = [answer.composed() for answer in answers]
         scores = self._built_in_scores(answers)
         if known := [answer for answer in answers if answer.references]:
             for metric in self._custom:
@@ -135,7 +163,13 @@ class Scorer:
     def _built_in_scores(self, answers: Sequence[Answer]) -> dict[str, float]:
         scores = {}
         for name, share_of in self._built_ins.items():
-            if shares := [share for share in map(share_of, answers) if share]:
+            shares = [share for share in map(share_of, answers) if share]
+            if counts := [share for share in shares if isinstance(share, f1.Counts)]:
+                whole = f1.summed(counts)
+                scores[name] = whole.f1()
+                parts = sorted(whole.expected, key=lambda part: (-whole.expected[part], part))[:_MOST_PARTS]
+                scores |= {f"{name}/{part}": whole.f1(part) for part in sorted(parts) if part}
+            elif shares:
                 # fsum, so that the order in which ranks hand in their rows cannot change the last digit.
                 total, count = map(math.fsum, zip(*shares, strict=True))
                 scores[name] = total / max(count, 1)

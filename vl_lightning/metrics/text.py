@@ -4,8 +4,12 @@ import json
 import re
 import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
 
 from rapidfuzz.distance import LCSseq, Levenshtein
+
+NOT_JSON = object()
 
 
 def exact_match(prediction: str, references: Sequence[str]) -> float:
@@ -20,12 +24,13 @@ def caseless_match(prediction: str, references: Sequence[str]) -> float:
 def vqa_accuracy(prediction: str, references: Sequence[str]) -> float:
     """min(1, agreeing references / 3), averaged over leaving each reference out (Antol et al., 2015).
 
-    That rule always gives 0 for a lone reference, so there a match counts as 1.
+    That rule counts votes. Where the references are too few for it, or a few that all differ, any match counts as 1.
     """
-    answer = _vqa_form(prediction)
-    agrees = [_vqa_form(reference) == answer for reference in references]
-    if len(agrees) == 1:
-        return float(agrees[0])
+    # The usual form drops articles and punctuation, which may be the whole answer.
+    answer, *truths = (_vqa_form(text) or text.strip().lower() for text in (prediction, *references))
+    agrees = [bool(answer) and truth == answer for truth in truths]
+    if len(truths) < 4 or len(set(references)) == len(references) < 10:
+        return float(any(agrees))
     return sum(min(1.0, (sum(agrees) - left_out) / 3) for left_out in agrees) / len(agrees)
 
 
@@ -82,11 +87,14 @@ def _words(text: str) -> list[str]:
 
 
 def valid_json(prediction: str) -> float:
-    """Whether the whole answer, or the code fence that is the whole answer, is JSON by RFC 8259."""
-    fenced = re.fullmatch(r"```(?:json)?(.*)```", prediction.strip(), re.DOTALL | re.IGNORECASE)
+    return float(json_in(prediction) is not NOT_JSON)
+
+
+def json_in(text: str) -> Any:
+    """The value, if the whole text, or the code fence that is the whole text, is JSON by RFC 8259."""
+    fenced = re.fullmatch(r"```(?:json)?(.*)```", text.strip(), re.DOTALL | re.IGNORECASE)
     try:
         # Python accepts NaN and Infinity, which are not JSON; int() refuses them.
-        json.loads(fenced[1] if fenced else prediction, parse_constant=int, parse_int=str)
-    except (ValueError, RecursionError):
-        return 0.0
-    return 1.0
+        return json.loads(fenced[1] if fenced else text, parse_constant=int, parse_int=Decimal, parse_float=Decimal)
+    except (ValueError, RecursionError, ArithmeticError):
+        return NOT_JSON

@@ -13,7 +13,7 @@ from vl_lightning.families.family import Family
 from vl_lightning.heads.base import Head
 from vl_lightning.heads.runner import Heads
 from vl_lightning.model.attention import register_packed_attention
-from vl_lightning.model.generation import Answerer
+from vl_lightning.model.generation import Answerer, Generated
 from vl_lightning.model.last_layer import LastLayerPruning
 from vl_lightning.model.lean import make_lean
 from vl_lightning.model.log_probs import LogProbs
@@ -30,7 +30,7 @@ class Outputs(NamedTuple):
     head_losses: dict[str, Tensor]  # (rows,) each
     router_losses: Tensor | None  # (rows,)
     head_predictions: dict[str, list[Any]]
-    answers: list[str] | None
+    answers: list[Generated] | None
 
 
 class Network(nn.Module):

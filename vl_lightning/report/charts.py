@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
+from vl_lightning.metrics.direction import is_of_one_part
 from vl_lightning.report.records import Curve
 
 WIDTH, HEIGHT = 360, 190
@@ -46,7 +47,7 @@ def charts(curves: dict[str, Curve]) -> list[Chart]:
     groups: dict[tuple[int, str], dict[str, Curve]] = defaultdict(dict)
     for name, curve in curves.items():
         drawable = {step: value for step, value in curve.items() if abs(value) < _LARGEST}
-        if drawable and name != "epoch" and not name.startswith("test/"):
+        if drawable and name != "epoch" and not name.startswith("test/") and not is_of_one_part(name):
             groups[_group(name, curves)][name] = drawable
     last_step = max((max(curve) for curve in curves.values()), default=0)
     return [_chart(title, groups[rank, title], last_step) for rank, title in sorted(groups, key=lambda key: key[0])]

@@ -20,6 +20,7 @@ def write_report(run: Path) -> Path:
     """Writes run/report.html from whatever the run has written so far."""
     folder = RunFolder(run)
     target = folder.report
+    folder.claim([target])
     try:
         page = _render(RunRecords(folder))
         with atomic_file(target) as draft:
@@ -40,14 +41,14 @@ def _render(run: RunRecords) -> str:
         "name": run.path.resolve().name,
         "headline": _headline(run.curves),
         "diverged": _diverged(run.curves),
-        "scores": scores(run.curves),
+        "scores": scores(run.curves, run.lower_is_better),
         "charts": charts.charts(run.curves),
     }
     try:
         return environment.get_template("report.html.jinja").render(context)
     except (jinja2.UndefinedError, TypeError, ValueError, ArithmeticError) as error:
         raise UserError(
-            f"data.json or gallery.json in {run.path} is not as a run writes it ({error}). "
+            f"data.json, evaluations.jsonl or a gallery in {run.path} is not as a run writes it ({error}). "
             "Delete it to get a report without it."
         ) from error
 

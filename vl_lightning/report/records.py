@@ -38,11 +38,21 @@ class RunRecords:
         self.data: dict[str, Any] = self._read(folder.statistics, read_json)
         self.skipped: dict[str, SkippedKind] = self._read(folder.skipped, _skipped)
         self.gallery: dict[str, Any] = self._read(folder.gallery, read_json)
+        self.test_gallery: dict[str, Any] = self._read(folder.test_gallery, read_json)
+        self.evaluations: list[Any] = self._read(folder.evaluations, _json_lines).get("lines", [])
+        self.changes: list[Any] = self._read(folder.changes, _json_lines).get("lines", [])
         require(
             any((path / name).exists() for name in self._looked_for),
             f"{path} is not a run folder: it has none of {', '.join(self._looked_for)}. "
             "Give the folder that was the run's trainer.default_root_dir.",
         )
+
+    @property
+    def lower_is_better(self) -> dict[str, bool]:
+        match self.data:
+            case {"val": {"lower_is_better": dict(declared)}}:
+                return declared
+        return {}
 
     def _read(self, file: Path, reader: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
         self._looked_for.append(file.name)
@@ -66,6 +76,10 @@ def _whole_lines(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         # Without its newline, "1e-05" may have been cut to "1".
         yield from (line for line in file if line.endswith("\n"))
+
+
+def _json_lines(path: Path) -> dict[str, list[Any]]:
+    return {"lines": [json.loads(line) for line in _whole_lines(path)]}
 
 
 def _curves(path: Path) -> dict[str, Curve]:

@@ -1,12 +1,10 @@
 """The table of scores before and after training."""
 
 import math
-import re
 from dataclasses import dataclass
 
+from vl_lightning.metrics.direction import lower_is_better
 from vl_lightning.report.records import Curve
-
-_LOWER_IS_BETTER = re.compile(r"loss|error|(?:^|_)(?:cer|wer|mae|r?mse)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -27,13 +25,13 @@ class Score:
         return None if self.before is None or self.after is None else self.after - self.before
 
 
-def scores(curves: dict[str, Curve]) -> list[Score]:
+def scores(curves: dict[str, Curve], declared: dict[str, bool]) -> list[Score]:
     names = dict.fromkeys(name.partition("/")[2] for name in curves if name.startswith(("val/", "test/")))
-    return [_score(name, curves.get(f"val/{name}", {}), curves.get(f"test/{name}", {})) for name in names]
+    return [_score(name, curves.get(f"val/{name}", {}), curves.get(f"test/{name}", {}), declared) for name in names]
 
 
-def _score(name: str, val: Curve, test: Curve) -> Score:
-    sign = -1 if _LOWER_IS_BETTER.search(name.rpartition("/")[2]) else 1
+def _score(name: str, val: Curve, test: Curve, declared: dict[str, bool]) -> Score:
+    sign = -1 if lower_is_better(name, declared) else 1
     tuned = {step: value for step, value in val.items() if step > 0}
     finite = [step for step, value in tuned.items() if math.isfinite(value)]
     best_step = max(finite, key=lambda step: sign * tuned[step], default=None)

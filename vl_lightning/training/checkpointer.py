@@ -34,7 +34,7 @@ class Checkpointer(Checkpoint, RunCallback):
         self.options = as_options(Checkpointing, options or {}, "checkpoint")
         self.hub = as_options(Hub, hub or {}, "hub")
         self.uploader = Uploader(self.hub)
-        self.best = Best(self.options.monitor or "", self.options.mode)
+        self.best = Best(self.options.monitor or "", falls=True)
         self.best_step: int | None = None
         self._saved_step = 0
 
@@ -85,6 +85,7 @@ class Checkpointer(Checkpoint, RunCallback):
     def begin(self, run: Run) -> None:
         super().begin(run)
         self.folder = run.folder.checkpoints
+        self.best.falls = run.falls(self.best.metric, self.options.mode)
         if run.stage == "fit":
             signals.defer(signal.SIGUSR1)  # until the first step, the others may kill: there is nothing to save
 
@@ -97,7 +98,7 @@ class Checkpointer(Checkpoint, RunCallback):
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
         if self.best_step and not from_every_rank(step_folder(self.folder, self.best_step).is_dir())[0]:
             say(f"The best checkpoint, of step {self.best_step}, is not in {self.folder}. The search starts anew.")
-            self.best, self.best_step = Best(self.best.metric, self.best.mode), None
+            self.best, self.best_step = Best(self.best.metric, self.best.falls), None
         if not self.run.writes:
             return
         for leftover in [*self.folder.glob(".step-*"), *self.folder.glob(".upload-*")]:  # of a run that was killed
@@ -162,7 +163,7 @@ class Checkpointer(Checkpoint, RunCallback):
         if trainer.is_global_zero:
             self._push(folder)
             for old_step, old in list(step_folders(self.folder).items())[: -self.options.keep]:
-                if old_step != self.best_step:
+                if old_step != self.best_step and not RunFolder.added_to(old):
                     trainer.strategy.remove_checkpoint(old)
 
     def _exit(self, trainer: Trainer, cause: signal.Signals) -> None:

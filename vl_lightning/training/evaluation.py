@@ -8,9 +8,11 @@ from lightning.pytorch import LightningModule, Trainer
 
 from vl_lightning.console import printable, say
 from vl_lightning.data.dataset import Dataset
+from vl_lightning.metrics.direction import is_of_one_part
 from vl_lightning.pack import Batch, Problem
 from vl_lightning.strategies.placement import from_every_rank
 from vl_lightning.training.gallery import write_gallery
+from vl_lightning.training.predictions import write_test_predictions
 from vl_lightning.training.row_scores import RowScore, means
 from vl_lightning.training.run import RunCallback
 
@@ -46,7 +48,8 @@ class Evaluator(RunCallback):
     def _finish(self, trainer: Trainer, module: LightningModule, split: str) -> None:
         run, fitting = self.run, self.run.stage == "fit"
         ranks = from_every_rank((self._rows, self._broken))
-        run.skips.add(split, {number: problem for _, broken in ranks for number, problem in broken.items()})
+        broken = {number: problem for _, own in ranks for number, problem in own.items()}
+        run.skips.add(split, broken)
         rows = sorted((row for own, _ in ranks for row in own), key=lambda row: row.number)
         dataset, self._rows = run.data.dataset(split), []
         run.scores = {
@@ -62,18 +65,35 @@ class Evaluator(RunCallback):
             run.set_rates()
         if not run.writes:
             return
-        run.history.log(run.step, run.scores, to_loggers=fitting)
         write_gallery(run, rows, dataset)
-        if fitting:
+        if not fitting:
+            self._record(split, rows, broken)
+        else:
+            run.history.log(run.step, run.scores, to_loggers=True)
             label = "untuned" if trainer.sanity_checking else f"step {run.step}"
-            say(f"{label}: " + "  ".join(f"{name} {value:.4f}" for name, value in run.scores.items()))
+            shown = (f"{name} {value:.4f}" for name, value in run.scores.items() if not is_of_one_part(name))
+            say(printable(f"{label}: " + "  ".join(shown)))
+        if cut := run.scores.get(f"{split}/truncated"):
+            limit = run.settings.generation.max_new_tokens
+            say(f"  {cut:,.0f} of {len(rows):,} answers were cut off at model.generation.max_new_tokens ({limit}).")
         if not fitting or trainer.sanity_checking or run.step >= run.data.pace.total_steps:
             _show_examples(rows[:_EXAMPLES])
+
+    def _record(self, split: str, rows: list[RowScore], broken: dict[int, Problem]) -> None:
+        """A training run's own curves take nothing but a test of its own weights."""
+        run, source = self.run, self.run.origin.folder
+        run.record_evaluation(split, len(rows))
+        is_own = source is not None and source.resolve().is_relative_to(run.folder.path.resolve())
+        if not run.history.has_training or is_own and split == "test":
+            run.history.replace(run.step, f"{split}/", run.scores)
+        if split == "test":
+            write_test_predictions(run, rows, broken)
 
     def _scores(self, rows: list[RowScore]) -> dict[str, float]:
         scores = means(rows)
         if answers := [row.scored_answer for row in rows if row.scored_answer]:
             scores |= self.run.settings.scorer.compute(answers)
+            scores["truncated"] = float(sum(row.answer.truncated for row in rows if row.answer))
         of_heads = defaultdict(list)
         for row in rows:
             for name, value in self.run.network.heads.scores(row.head_predictions, row.targets).items():

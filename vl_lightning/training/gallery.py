@@ -36,7 +36,9 @@ def write_gallery(run: Run, rows: list[RowScore], dataset: Dataset) -> None:
         except RowError:
             continue  # its file broke a moment ago; the next pass over the data reports that
     if entries:
-        write_json(run.folder.gallery, {"step": run.step, "total": len(rows), "rows": entries})
+        path = run.folder.test_gallery if run.stage == "test" else run.folder.gallery
+        weights = None if run.stage == "fit" else run.origin.name
+        write_json(path, {"step": run.step, "total": len(rows), "weights": weights, "rows": entries})
 
 
 def _entry(row: RowScore, dataset: Dataset, run: Run) -> dict[str, Any]:
@@ -58,15 +60,14 @@ def _entry(row: RowScore, dataset: Dataset, run: Run) -> dict[str, Any]:
     grounded = [name for name, head in run.tuning.heads.items() if isinstance(head, TemporalGrounding)]
     spans = [span[:2] for name in grounded for span in row.head_predictions[name][: max(1, len(exchange.spans))]]
     video = next((part for part in parts if isinstance(part, Video)), None)
-    scores = run.settings.scorer.row_scores(answer) if answer else {}
-    scores |= run.network.heads.scores(row.head_predictions, row.targets)
     return {
         "where": dataset.where(row.number),
         "id": exchange.id,
         "question": exchange.question,
         "expected": list(exchange.references),
-        "prediction": row.answer,
-        "scores": scores,
+        "prediction": row.answer and row.answer.text,
+        "truncated": bool(row.answer and row.answer.truncated),
+        "scores": run.row_scores(row),
         "pictures": [picture for part in parts for picture in _pictures(part)],
         "expected_boxes": boxes("".join(exchange.references[:1])),
         "predicted_boxes": boxes(answer.prediction if answer else ""),

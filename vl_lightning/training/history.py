@@ -34,6 +34,16 @@ class History:
         self._sent = self._furthest_steps(lines, step)
         self._write({number: line for number, line in lines.items() if step and number <= step})
 
+    @property
+    def has_training(self) -> bool:
+        return "epoch" in self._columns
+
+    def replace(self, step: int, prefix: str, values: dict[str, Any]) -> None:
+        """So that a line never mixes two evaluations."""
+        lines = self._read()
+        kept = {name: value for name, value in lines.get(step, {}).items() if not name.startswith(prefix)}
+        self._write(lines | {step: kept | values})
+
     def log(self, step: int, values: dict[str, Any], to_loggers: bool) -> None:
         try:
             self._add(step, values)

@@ -1,36 +1,51 @@
-"""predictions.jsonl: one line for each input row, in input order, written as the ranks go."""
+"""Files of predictions: one line for each input row, in input order."""
 
-import json
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
 from vl_lightning.console import say
 from vl_lightning.data.dataset import Dataset
+from vl_lightning.files import atomic_file, json_line, naming
 from vl_lightning.metrics.predictions import prediction_record
+from vl_lightning.model.generation import Generated
 from vl_lightning.model.network import Outputs
-from vl_lightning.pack import Batch, Exchange, Pack, Problem
+from vl_lightning.pack import Batch, Exchange, Pack, PackedRow, Problem
 from vl_lightning.strategies.placement import from_every_rank
-from vl_lightning.training.run import RunCallback
+from vl_lightning.training.row_scores import RowScore, means
+from vl_lightning.training.run import Run, RunCallback
+
+Line = dict[str, Any]
 
 
-def prediction_records(pack: Pack, outputs: Outputs, dataset: Dataset) -> list[dict[str, Any]]:
-    records = []
+def prediction_records(pack: Pack, outputs: Outputs, dataset: Dataset) -> list[Line]:
+    lines = []
     for place, row in enumerate(pack.rows):
-        exchange, input_row = row.exchange or Exchange(None, "", (), (), None), int(dataset.input_rows[row.number])
         of_heads = {name: values[place] for name, values in outputs.head_predictions.items()}
-        record = {"row": input_row, "id": input_row if exchange.id is None else exchange.id}
-        record |= prediction_record(exchange, outputs.answers[place] if outputs.answers else None, of_heads)
-        records.append(record | ({"references": list(exchange.references)} if exchange.references else {}))
-    return records
+        lines.append(_line(row, outputs.answers[place] if outputs.answers else None, of_heads, dataset))
+    return lines
+
+
+def write_test_predictions(run: Run, rows: list[RowScore], broken: dict[int, Problem]) -> None:
+    dataset = run.data.dataset("test")
+    lines = _failed(dataset, dataset.problems) + _failed(dataset, _by_input_row(dataset, broken))
+    for row in rows:
+        line = _line(row, row.answer, row.head_predictions, dataset)
+        lines.append(line | {"scores": means([row]) | run.row_scores(row)})
+    with atomic_file(run.predictions_path) as draft, draft.open("w", encoding="utf-8") as file:
+        file.writelines(map(json_line, sorted(lines, key=lambda line: line["row"])))
+    say(f"Wrote each row's prediction and scores to {run.predictions_path}.")
 
 
 class PredictionWriter(RunCallback):
+    """Writes as the ranks go."""
+
     def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._path, self._written = self.run.folder.predictions, 0
-        problems = self.run.data.dataset("predict").problems
-        self._waiting = {row: _failed(row, problem) for row, problem in problems.items()}
+        self._path, self._dataset = self.run.predictions_path, self.run.data.dataset("predict")
+        self._written = self._truncated = 0
         if trainer.is_global_zero:
+            self._waiting = {line["row"]: line for line in _failed(self._dataset, self._dataset.problems)}
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.write_text("")
 
@@ -38,26 +53,46 @@ class PredictionWriter(RunCallback):
         self,
         trainer: Trainer,
         module: LightningModule,
-        outputs: list[dict[str, Any]],
+        outputs: list[Line],
         batch: Batch,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        ranks, input_rows = from_every_rank((outputs, batch.broken)), self.run.data.dataset("predict").input_rows
+        ranks = from_every_rank((outputs, batch.broken))
         broken = {number: problem for _, own in ranks for number, problem in own.items()}
         self.run.skips.add("predict", broken)
         if not trainer.is_global_zero:
             return
-        failed = [_failed(int(input_rows[number]), problem) for number, problem in broken.items()]
-        self._waiting |= {record["row"]: record for record in [*failed, *(item for own, _ in ranks for item in own)]}
-        with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        lines = [line for own, _ in ranks for line in own]
+        self._truncated += sum("truncated" in line for line in lines)
+        lines += _failed(self._dataset, _by_input_row(self._dataset, broken))
+        self._waiting |= {line["row"]: line for line in lines}
+        with naming(self._path), self._path.open("a", encoding="utf-8") as file:
             while self._written in self._waiting:
-                file.write(json.dumps(self._waiting.pop(self._written), ensure_ascii=False) + "\n")
+                file.write(json_line(self._waiting.pop(self._written)))
                 self._written += 1
 
     def on_predict_end(self, trainer: Trainer, module: LightningModule) -> None:
         say(f"Wrote {self._written:,} lines to {self._path}.")
+        if self._truncated:
+            say(f"{self._truncated:,} answers were cut off at model.generation.max_new_tokens, and are marked so.")
+        if self.run.writes:
+            self.run.record_evaluation("predict", self._written)
 
 
-def _failed(row: int, problem: Problem) -> dict[str, Any]:
-    return {"row": row, "id": row, "prediction": None, "error": f"{problem.where}: {problem.kind}: {problem.detail}"}
+def _line(row: PackedRow | RowScore, answer: Generated | None, of_heads: Mapping[str, Any], dataset: Dataset) -> Line:
+    exchange, input_row = row.exchange or Exchange(None, "", (), (), None), int(dataset.input_rows[row.number])
+    line = {"row": input_row, "id": input_row if exchange.id is None else exchange.id}
+    line |= prediction_record(exchange, answer, of_heads)
+    return line | ({"references": list(exchange.references)} if exchange.references else {})
+
+
+def _by_input_row(dataset: Dataset, broken: dict[int, Problem]) -> dict[int, Problem]:
+    return {int(dataset.input_rows[number]): problem for number, problem in broken.items()}
+
+
+def _failed(dataset: Dataset, problems: dict[int, Problem]) -> list[Line]:
+    return [
+        {"row": row, "id": dataset.input_id(row), "prediction": None, "error": f"{it.where}: {it.kind}: {it.detail}"}
+        for row, it in problems.items()
+    ]

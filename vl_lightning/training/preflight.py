@@ -4,9 +4,9 @@ import torch
 from lightning.pytorch import Trainer
 
 from vl_lightning.errors import did_you_mean, require
+from vl_lightning.metrics.direction import is_of_one_part
 from vl_lightning.objectives import SFT
 from vl_lightning.training.run import Run
-from vl_lightning.tuning.adapter import DESCRIPTION
 from vl_lightning.tuning.schedule import Schedule
 
 _BASE_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -23,6 +23,7 @@ def base_dtype(trainer: Trainer) -> torch.dtype:
 
 def check_setup(run: Run) -> None:
     base_dtype(run.trainer)
+    run.claim_files()
     tuning, spec, placement, settings = run.tuning, run.tuning.spec, run.placement, run.settings
     targets = tuning.targets
     if not spec.random_weights:
@@ -57,11 +58,6 @@ def check_setup(run: Run) -> None:
         _check_monitor(run, settings.scheduler.monitor, "model.scheduler.monitor")
     if run.checkpointing and run.checkpointing.monitor:
         _check_monitor(run, run.checkpointing.monitor, "checkpoint.monitor")
-    result = run.folder.result
-    require(
-        not result.exists() or (result / DESCRIPTION).is_file(),
-        f"The result would replace {result}, which no run wrote. Move it, or set trainer.default_root_dir.",
-    )
 
 
 def _check_monitor(run: Run, metric: str, key: str) -> None:
@@ -74,7 +70,7 @@ def _check_monitor(run: Run, metric: str, key: str) -> None:
     known = [prefix + name for prefix in prefixes for name in ("loss", "token_accuracy", *run.settings.scorer.names)]
     of_heads = tuple(f"{prefix}{head}/" for prefix in prefixes for head in run.tuning.heads)
     require(
-        metric in known or metric.startswith(of_heads),
+        metric in known or metric.startswith(of_heads) or is_of_one_part(metric) and metric.rpartition("/")[0] in known,
         f"{key} is {metric!r}, which this run does not log.{did_you_mean(metric, known)} Add it to model.metrics, "
         f"or use one of: {', '.join(known)}.",
     )

@@ -1,5 +1,7 @@
 """At the end of training: adapter/ and report.html."""
 
+import shutil
+
 from lightning.pytorch import LightningModule, Trainer
 
 from vl_lightning.checkpoint.format import Snapshot, read_state, step_folder
@@ -38,6 +40,9 @@ class ResultWriter(RunCallback):
                 read_state(source)  # the best checkpoint may be old, and is not to be passed on damaged
             with atomic_folder(folder.result) as draft:
                 write_result(ModelSpec(str(source), base=spec.name), draft, merge)
+                for added in folder.added_to(folder.result):  # the user's files stay
+                    if not (draft / added.name).exists():
+                        (shutil.copytree if added.is_dir() else shutil.copy2)(added, draft / added.name)
         except OSError as error:
             message = f"Cannot write the result in {folder.path}: {error}. Free some space and run again."
             raise UserError(message) from error

@@ -1,5 +1,6 @@
 """What a run puts into a checkpoint, and how it takes that up again."""
 
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -10,9 +11,10 @@ from vl_lightning.checkpoint.io import SNAPSHOT
 from vl_lightning.checkpoint.optimizer_state import gather_optimizer, learned_group_values, restore_optimizer
 from vl_lightning.console import say
 from vl_lightning.errors import require
+from vl_lightning.run_folder import changed_settings
 from vl_lightning.strategies.placement import from_every_rank
 from vl_lightning.training import skips
-from vl_lightning.training.run import Run, RunCallback
+from vl_lightning.training.run import Run, RunCallback, Weights
 from vl_lightning.tuning.assembly import trainable_parameters
 
 
@@ -28,6 +30,8 @@ def add_snapshot(run: Run, checkpoint: dict[str, Any]) -> None:
         "step_in_epoch": done,
         "validation_due": _is_validation_due(trainer),
         "identity": run.identity(pace.steps_per_epoch),
+        "settings": run.adjustable(),
+        "scored_on": run.scored_on(),
         "schedule": run.schedule.state_dict(),
         "group_values": learned_group_values(trainer.optimizers[0]),
         "loss_scale": run.placement.loss_scale,
@@ -39,6 +43,8 @@ def add_snapshot(run: Run, checkpoint: dict[str, Any]) -> None:
 def accept_snapshot(run: Run, checkpoint: dict[str, Any]) -> None:
     trainer = run.trainer
     run.resumed = snapshot = checkpoint[SNAPSHOT]
+    step, folder = snapshot.state["step"], Path(trainer.ckpt_path or "")
+    run.loaded = Weights(f"the trained weights in {folder} (step {step})", step, folder)
     if run.stage != "fit":
         keys = ("the base model (model.name_or_path)", "model.lora.alpha", "model.lora.rslora", "model.new_tokens")
         identity = {key: value for key, value in run.tuning.identity().items() if key in keys}
@@ -47,9 +53,18 @@ def accept_snapshot(run: Run, checkpoint: dict[str, Any]) -> None:
         return
     steps_per_epoch = run.data.pace.steps_per_epoch
     require_same_run(snapshot.state, run.identity(steps_per_epoch), trainer.ckpt_path)
-    checkpoint["loops"] = _loop_state(trainer, snapshot.state["step"], steps_per_epoch)
+    checkpoint["loops"] = _loop_state(trainer, step, steps_per_epoch)
     run.skips.load_state_dict(checkpoint["callbacks"].pop(skips.STATE_KEY, {}))
     run.scores = snapshot.description.metrics
+    if run.writes:
+        earlier = snapshot.state.get("settings") or {"model": snapshot.description.settings}
+        run.folder.record_changes(step, changed_settings(earlier, run.adjustable()))
+    if snapshot.state.get("scored_on") not in (None, run.scored_on()):
+        say("The validation rows or generation settings have changed, so the search for the best score starts anew.")
+        snapshot.state["schedule"] |= {"best": None, "waited": 0}
+        if saved := checkpoint["callbacks"].get("Checkpointer"):
+            saved["best"] |= {"value": None, "waited": 0, "step": None}
+        run.scores = {}
 
 
 class Continuation(RunCallback):

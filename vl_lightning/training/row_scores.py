@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vl_lightning.data.encoding import without_thinking
 from vl_lightning.metrics import Answer
+from vl_lightning.model.generation import Generated
 from vl_lightning.model.network import Outputs
 from vl_lightning.objectives import Terms
 from vl_lightning.pack import Batch, Exchange
@@ -29,14 +30,14 @@ class RowScore:
     shares: dict[str, Share]
     targets: dict[str, Any]
     head_predictions: dict[str, Any]
-    answer: str | None
+    answer: Generated | None
     exchange: Exchange | None
 
     @property
     def scored_answer(self) -> Answer | None:
         if self.answer is None or self.exchange is None:
             return None
-        return Answer(without_thinking(self.answer), self.exchange.references, self.exchange.spans)
+        return Answer(without_thinking(self.answer.text), self.exchange.references, self.exchange.spans)
 
 
 class PackResult:

@@ -1,8 +1,10 @@
 """One fit, validation, test or prediction: all that its callbacks share."""
 
+import json
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any, Literal, cast
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, cast
 
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
@@ -12,14 +14,16 @@ from vl_lightning.checkpoint.optimizer_state import to_host
 from vl_lightning.configured import described
 from vl_lightning.data.layouts.reader import TEXT_AS_CAPTION
 from vl_lightning.datamodule import VLDataModule
+from vl_lightning.files import append_line, digest
 from vl_lightning.metrics import Scorer
+from vl_lightning.metrics.direction import lower_is_better
 from vl_lightning.model.network import Network
 from vl_lightning.objectives import Objective
 from vl_lightning.options import Checkpointing, Generation, Optimizer, Scheduler
 from vl_lightning.run_folder import RunFolder
 from vl_lightning.strategies.placement import Placement, placement_of
 from vl_lightning.training.history import History
-from vl_lightning.training.row_scores import PackResult
+from vl_lightning.training.row_scores import PackResult, RowScore
 from vl_lightning.training.skips import Skips
 from vl_lightning.tuning.assembly import stored_tensors, with_tied_copy
 from vl_lightning.tuning.plan import Tuning
@@ -39,6 +43,7 @@ class Settings:
     score_untuned: bool
     token_loss_weight: float
     router_loss_weight: float
+    predictions_path: str | None
 
     def stored(self) -> dict[str, Any]:
         """For the adapter's description and model card."""
@@ -52,6 +57,15 @@ class Settings:
         }
 
 
+class Weights(NamedTuple):
+    """Which weights a module has."""
+
+    name: str
+    step: int
+    folder: Path | None = None
+    """Where they were loaded from, or the run that trained them."""
+
+
 @dataclass
 class Run:
     trainer: Trainer
@@ -61,6 +75,10 @@ class Run:
     data: VLDataModule
     checkpointing: Checkpointing | None
     """Those of the trainer's `Checkpointer`."""
+    loaded: Weights
+    """Those that the module had at the start, or got from a checkpoint."""
+    model_paths: list[Path]
+    """The folders that the module reads."""
 
     resumed: Snapshot | None = None
     """The checkpoint that was loaded, until training has taken up its state."""
@@ -70,6 +88,7 @@ class Run:
     """What the last step logged."""
     scores: dict[str, float] = field(default_factory=dict)
     """Of the last validation or test."""
+    trained_steps: int = 0
     result_step: int = 0
     """The checkpoint that is to become the result."""
 
@@ -95,13 +114,52 @@ class Run:
     @property
     def step(self) -> int:
         """The steps that the weights have been trained for."""
-        if self.resumed:
-            return self.resumed.state["step"]
-        return self.trainer.global_step or (0 if self.stage == "fit" else self.tuning.spec.inherited.step)
+        if self.stage != "fit":
+            return self.loaded.step
+        return self.resumed.state["step"] if self.resumed else self.trainer.global_step
+
+    @property
+    def origin(self) -> Weights:
+        """Of the weights as they are now."""
+        if self.stage != "fit" or not self.trained_steps:
+            return self.loaded
+        name = f"the weights trained in {self.folder.path}, after step {self.trained_steps}"
+        return Weights(name, self.trained_steps, self.folder.path)
+
+    @property
+    def predictions_path(self) -> Path:
+        default = self.folder.test_predictions if self.stage == "test" else self.folder.predictions
+        return Path(self.settings.predictions_path or default).expanduser()
+
+    def claim_files(self, *others: Path) -> None:
+        """Raises UserError if the run would replace something of the user's."""
+        paths = [*self.folder.written_by(self.stage), *others]
+        if self.stage in ("test", "predict"):
+            paths.append(self.predictions_path)
+        if self.is_real or self.stage == "predict":
+            self.folder.claim(paths, [*self.data.paths(), *self.model_paths])
+
+    def record_evaluation(self, split: str, rows: int) -> None:
+        dataset, sources = self.data.dataset(split), self.data.sources[split] or self.data.sources["train"]
+        names = [str(source.path) + " (held out)" * (not self.data.sources[split]) for source in sources]
+        line = {"split": split, "weights": self.origin.name, "step": self.step, "sources": names, "rows": rows}
+        line["fingerprint"] = digest(dataset.fingerprint, dataset.media_fingerprint)
+        line["predictions"] = None if split == "val" else str(self.predictions_path)
+        append_line(self.folder.evaluations, line | {"scores": self.scores})
+
+    def row_scores(self, row: RowScore) -> dict[str, float]:
+        """Those of the built-in metrics and of the heads."""
+        scores = self.settings.scorer.row_scores(row.scored_answer) if row.scored_answer else {}
+        return scores | self.network.heads.scores(row.head_predictions, row.targets)
+
+    def falls(self, metric: str, mode: str) -> bool:
+        """Whether lower is better."""
+        return lower_is_better(metric, self.settings.scorer.lower_is_better) if mode == "auto" else mode == "min"
 
     @cached_property
     def schedule(self) -> Schedule:
-        return Schedule(self.settings.scheduler, self.data.pace.total_steps)
+        options = self.settings.scheduler
+        return Schedule(options, self.data.pace.total_steps, self.falls(options.monitor, options.mode))
 
     @cached_property
     def skips(self) -> Skips:
@@ -135,6 +193,23 @@ class Run:
             own["the random base (drawn anew under ZeRO-3; see trainer.strategy)"] = is_zero_3
         return self.tuning.identity() | self.data.identity() | own
 
+    def adjustable(self) -> dict[str, Any]:
+        """The settings that change what is learned and may change on a resume, as JSON values."""
+        trainer, data = self.trainer, self.data
+        names = ("precision", "gradient_clip_val", "max_steps", "max_epochs")
+        settings = {
+            "model": self.settings.stored(),
+            "data": {"on_error": data.on_error, "transform": data.transform and data.transform.name},
+            "trainer": {name: getattr(trainer, name) for name in names},
+        }
+        return json.loads(json.dumps(settings, default=str))
+
+    def scored_on(self) -> str:
+        """Validation scores can be compared while this stays the same."""
+        rows = self.data.dataset("val") if self.data.has("val") else None
+        generation = self.settings.generation if self.settings.scorer.names else None
+        return digest(rows and (rows.fingerprint, rows.media_fingerprint), generation)
+
     def weights(self) -> dict[str, Tensor]:
         """Only what trains, whole, under the adapter's names. With several ranks all call this, and rank 0 gets it."""
         weights = {}
@@ -147,6 +222,7 @@ class Run:
     def adapter(self, weights: dict[str, Tensor]) -> Snapshot:
         """With no training state."""
         settings = self.settings.stored() | {"global_batch_size": self.data.global_batch_size}
+        settings["split_rule"] = self.data.needs.split_rule
         if self.knows_captions:
             settings["text_is_caption"] = True
         description = self.tuning.description(settings, self.trainer.global_step, self.scores)

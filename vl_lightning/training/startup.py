@@ -1,12 +1,13 @@
 """At the start of training: chooses the recomputation, and prints what the run will do."""
 
+import errno
 import math
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from vl_lightning.batching.summary import headline, sharing_advice, statistics
-from vl_lightning.console import say, table
+from vl_lightning.batching.summary import headline, sharing_advice, statistics, warnings_for
+from vl_lightning.console import printable, say, table
 from vl_lightning.errors import UserError
 from vl_lightning.files import write_json
 from vl_lightning.model import memory
@@ -18,10 +19,13 @@ from vl_lightning.tuning.optim import parameter_groups
 
 
 class Startup(RunCallback):
-    def begin(self, run: Run) -> None:
-        super().begin(run)
-        for split in run.data.splits(run.stage) if run.stage != "fit" else []:
-            say(headline(split, statistics(run.data.dataset(split))))
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = self.run
+        if run.stage != "fit":
+            [split] = run.data.splits(run.stage)
+            say(printable(f"Using {run.origin.name}.\n{headline(split, statistics(run.data.dataset(split)))}"))
+
+    on_test_start = on_predict_start = on_validation_start
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         module.train()
@@ -33,6 +37,8 @@ class Startup(RunCallback):
             return
         stats = {split: statistics(data.dataset(split)) for split in data.splits("fit")}
         stats["train"]["steps_per_epoch"] = data.pace.steps_per_epoch
+        if "val" in stats:
+            stats["val"]["lower_is_better"] = run.settings.scorer.lower_is_better
         if run.writes:
             write_json(run.folder.statistics, stats)
         groups = [
@@ -53,6 +59,8 @@ class Startup(RunCallback):
         say("\n".join(lines))
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, OSError) and exception.errno == errno.ENOSPC and exception.filename is None:
+            exception.filename = trainer.default_root_dir  # a logger's write
         if isinstance(exception, torch.OutOfMemoryError) or "can't allocate memory" in str(exception):
             raise UserError(
                 "A pack does not fit in the device's memory. Lower data.max_pack_tokens "
@@ -75,6 +83,11 @@ def _blocks_to_recompute(run: Run) -> int:
 
 def _notes(run: Run) -> list[str]:
     trainer, data, spec, notes = run.trainer, run.data, run.tuning.spec, []
+    if not data.pace.total_steps:
+        notes.append("Nothing will be trained or saved: trainer.max_steps, max_epochs or limit_train_batches is 0.")
+    if data.has("val"):
+        longest = run.settings.generation.max_new_tokens if run.settings.scorer.names else data.max_length
+        notes += warnings_for("val", data.dataset("val"), data.dataset("train"), longest)
     if trainer.accumulate_grad_batches > data.pace.given_accumulation:
         notes.append(
             f"Raised accumulate_grad_batches to {trainer.accumulate_grad_batches}, so that packs fit "

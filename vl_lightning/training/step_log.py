@@ -57,7 +57,7 @@ class StepLog(RunCallback):
         rows = sorted((row for rank in ranks for row in rank.rows), key=lambda row: row.number)
         run.skips.add("train", {number: problem for rank in ranks for number, problem in rank.broken.items()})
         self._require_finite(rows, ranks)
-        run.latest = self._values(rows, ranks)
+        run.trained_steps, run.latest = step, self._values(rows, ranks)
         for name, value in run.latest.items():
             module.log(name, value, prog_bar=name in ("train/loss", "train/tokens_per_s"), logger=False, batch_size=1)
         is_last = step >= run.data.pace.total_steps

@@ -37,11 +37,14 @@ class TrainerSettings(RunCallback):
             self._set(num_sanity_val_steps=float("inf"))
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        while self._given:
-            setattr(trainer, *self._given.popitem())
+        self.restore()
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
-        self.teardown(trainer, module, "fit")
+        self.restore()
+
+    def restore(self) -> None:
+        while self._given:
+            setattr(self.run.trainer, *self._given.popitem())
 
     def _count_in_packs(self, trainer: Trainer, steps_per_epoch: int, packs: int) -> None:
         require(

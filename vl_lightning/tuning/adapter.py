@@ -8,15 +8,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from vl_lightning.data.holdout import SPLIT_RULE
 from vl_lightning.errors import UserError, require
 from vl_lightning.families.registry import present_name
 from vl_lightning.files import read_json, write_json
+from vl_lightning.run_folder import DESCRIPTION
 
 FORMAT_VERSION = 1
 PEFT_CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 HEADS = "heads.safetensors"
-DESCRIPTION = "vl_lightning.json"
 
 PEFT_PREFIX = "base_model.model."
 HEAD_PREFIX = "heads."
@@ -47,6 +48,10 @@ class Description:
     """The training options by group (lora, train, optimizer, generation, ...)."""
     step: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def split_rule(self) -> int:
+        return self.settings.get("split_rule", 1) if self.settings else SPLIT_RULE
 
 
 @dataclass

@@ -75,7 +75,7 @@ class Tuning:
         self.spec.frontend.configure(processor, self.preprocessing)
         tokenizer = processor.tokenizer
         pieces = [tokenizer.encode(token, add_special_tokens=False) for token in self.tokens]
-        tokenizer.add_tokens(self.tokens, special_tokens=True)
+        self.spec.add_tokens(tokenizer, self.tokens)
         ids = dict(zip(self.tokens, tokenizer.convert_tokens_to_ids(self.tokens), strict=True))
         require(
             all(ids[token] == number for token, number in self.spec.inherited.new_tokens.items()),

@@ -13,15 +13,15 @@ class Best:
     """Follows the best value of a validation metric."""
 
     metric: str
-    mode: str
+    falls: bool
+    """Whether lower is better."""
     value: float | None = None
     waited: int = 0
     """Validations since the last improvement."""
 
     def update(self, scores: dict[str, float]) -> bool:
         require(self.metric in scores, f"The monitored metric {self.metric!r} is none of: {', '.join(scores)}.")
-        is_error = self.metric.rpartition("/")[2] in ("cer", "mae", "mse", "rmse") or self.metric.endswith("loss")
-        sign = -1 if self.mode == "min" or self.mode == "auto" and is_error else 1
+        sign = -1 if self.falls else 1
         score = scores[self.metric]
         improved = math.isfinite(score) and (self.value is None or sign * score > sign * self.value)
         self.value, self.waited = (score, 0) if improved else (self.value, self.waited + 1)
@@ -31,7 +31,7 @@ class Best:
 class Schedule:
     """The factor on every group's rate, as a function of the steps done. Equals transformers' schedules."""
 
-    def __init__(self, options: Scheduler, total_steps: float) -> None:
+    def __init__(self, options: Scheduler, total_steps: float, monitor_falls: bool = True) -> None:
         needs_end = options.name in ("linear", "cosine") or 0 < options.warmup < 1
         require(
             math.isfinite(total_steps) or not needs_end,
@@ -42,7 +42,7 @@ class Schedule:
         self.warmup = math.ceil(options.warmup)
         if 0 < options.warmup < 1:  # warm-up starts at rate 0, which must not be a run's only step
             self.warmup = min(math.ceil(options.warmup * total_steps), int(total_steps) - 1)
-        self.plateau = Best(options.monitor, options.mode)
+        self.plateau = Best(options.monitor, monitor_falls)
         self.cuts = 0
 
     def factor(self, step: int) -> float:

@@ -1,6 +1,7 @@
 """All that can be known about a model without loading its weights."""
 
 import copy
+import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,14 @@ from typing import Any
 
 import xxhash
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoProcessor, PretrainedConfig, ProcessorMixin
+from transformers import (
+    AddedToken,
+    AutoConfig,
+    AutoProcessor,
+    PretrainedConfig,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
 
 from vl_lightning.errors import UserError, did_you_mean, require
 from vl_lightning.families.registry import family_of
@@ -138,8 +146,13 @@ class ModelSpec:
             f"The tokenizer in {folder} does not belong to {self.name}: their image tokens differ. "
             "Set data.processor_path to the model's own processor.",
         )
-        tokenizer.add_tokens(new_tokens, special_tokens=True)
+        self.add_tokens(tokenizer, new_tokens)
         return processor
+
+    def add_tokens(self, tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> None:
+        """Not as special tokens, which stock code leaves out of an answer. Those of a chat's structure stay so."""
+        own = [token for token in tokens if not re.fullmatch(f"<{self.frontend.markers.structure}", token)]
+        tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in own])
 
 
 def _overridden(values: dict[str, Any], overrides: dict[str, Any], key: str) -> dict[str, Any]:

@@ -26,6 +26,8 @@ class Locator:
             roots = [beside]
         self.roots = list(dict.fromkeys([*map(os.path.abspath, roots), *bases, os.path.join(bases[0], "images")]))
         self.allow_urls = allow_urls
+        self.tried: list[str] = []
+        """The paths that were no file, since the reader last emptied this."""
 
     def images(self, cell: Any) -> list[Image]:
         return [Image(self.source(item)) for item in _entries(cell, "images")]
@@ -87,6 +89,7 @@ class Locator:
                 for ending in endings:
                     if os.path.isfile(path := os.path.join(root, spelling + ending)):
                         return _tidy(path)
+                    self.tried.append(path)
         return _tidy(os.path.join(self.roots[0], name + endings[0]))
 
 

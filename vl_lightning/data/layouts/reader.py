@@ -14,7 +14,7 @@ from vl_lightning.data.layouts.locate import Locator, media_options
 from vl_lightning.data.layouts.messages import read_messages, read_pair, read_tools
 from vl_lightning.data.layouts.renaming import Renamer
 from vl_lightning.data.layouts.tags import detections_answer, finish, place_media, place_named_images, place_objects
-from vl_lightning.data.layouts.templates import text_at
+from vl_lightning.data.layouts.templates import text_at, value_at
 from vl_lightning.data.layouts.temporal import Span, is_temporal, read_spans, read_temporal
 from vl_lightning.data.layouts.values import Record, as_text, first, objects_at, present
 from vl_lightning.data.layouts.watched import Unread, Watched, objects_read, peek
@@ -53,6 +53,7 @@ class RowReader:
 
     def __call__(self, record: Record) -> Row:
         notes: list[str] = []
+        self._locator.tried = []
         known, overridden = self._renamer(record, notes)
         media, answers = self._media(known), read_answers(known)
         spans: tuple[Span, ...] = ()
@@ -83,7 +84,7 @@ class RowReader:
                 ),
             )
         if options := read_options(known):
-            is_number = isinstance(peek(known, present(known, keys.ANSWER) or ""), int)
+            is_number = isinstance(peek(known, present(known, keys.ANSWER) or ""), int | float)
             letters = place_options(drafts, options, is_number, notes)
             answers = tuple(letters.get(answer, answer) for answer in answers)
         self._place_media(known, drafts, media, notes)
@@ -105,7 +106,15 @@ class RowReader:
             group=text_at(fields, score_by, "score_by").strip() if score_by else None,
         )
         unused = self._account(row, known, fields, notes)
-        return replace(row, fields=record, notes=tuple(notes), unused=(*overridden, *unused))
+        tried = tuple(self._locator.tried)
+        return replace(row, fields=record, notes=tuple(notes), unused=(*overridden, *unused), paths_tried=tried)
+
+    def id_of(self, record: Record) -> str | int | None:
+        """Also of a record that is no usable row."""
+        name = next((theirs for ours, theirs in self._source.columns.items() if ours in keys.ID), None)
+        found = (value_at(record, key) for key in ([name] if name else keys.ID))
+        value = next((value for value in found if value is not None and value == value), None)
+        return value if value is None or isinstance(value, str | int) else as_text(value, "the id")
 
     def _account(self, row: Row, known: Watched, fields: Watched, notes: list[str]) -> list[str]:
         """Returns the names of the unused keys."""

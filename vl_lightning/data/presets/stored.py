@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -130,9 +131,11 @@ class StoredPreset:
         if not 0 <= number < len(self._media):
             raise bad_preset(f"it names media {number}, which the file lacks")
         is_video, steps, height, width = self._media[number].tolist()
-        load = partial(Tensor.clone, self._pixels[slice(*self._patch_bounds[number : number + 2])])
+        patches = self._pixels[slice(*self._patch_bounds[number : number + 2])]
+        content = xxhash.xxh3_128_hexdigest(patches[:: max(1, len(patches) // 16)].numpy().tobytes())
         key, seconds = f"{self.fingerprint}|{number}", float(self._seconds[number])
-        return Media(key, key, bool(is_video), (steps, height, width), load, self._stats, seconds_per_step=seconds)
+        grid, load = (steps, height, width), partial(Tensor.clone, patches)
+        return Media(key, key, bool(is_video), grid, load, self._stats, seconds_per_step=seconds, content=content)
 
 
 def _bounds(lengths: np.ndarray, total: int) -> np.ndarray:

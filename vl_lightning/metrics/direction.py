@@ -1,0 +1,18 @@
+"""Whether a score should fall or rise. Checkpoints, the plateau schedule and the report all ask here."""
+
+import re
+from collections.abc import Mapping
+
+_FALLS = re.compile(r"loss|error|distance|perplexity|^truncated$|(?:^|_)(?:cer|wer|mae|r?mse)$", re.IGNORECASE)
+_BY_PART = re.compile(r"(?:^|/)(?:box|json)_f1[^/]*/")
+
+
+def is_of_one_part(name: str) -> bool:
+    """Such as val/json_f1/total. Its last word is the user's."""
+    return bool(_BY_PART.search(name))
+
+
+def lower_is_better(name: str, declared: Mapping[str, bool]) -> bool:
+    """`declared` has the answers of the metrics that give one themselves."""
+    last = name.rpartition("/")[2]
+    return not is_of_one_part(name) and declared.get(last, bool(_FALLS.search(last)))
