@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from vl_lightning.heads.base import Head, RowStates
     from vl_lightning.inference import Assistant, load
     from vl_lightning.module import VLModule
-    from vl_lightning.objectives import SFT, Objective, Scored, Term
+    from vl_lightning.objectives import DPO, GRPO, SFT, Objective, Policy, Scored, Term
     from vl_lightning.options import Checkpointing, Generation, Hub, LoRA, Optimizer, Scheduler, Source, Synthetic
     from vl_lightning.strategies.fsdp import FSDP2Strategy
     from vl_lightning.strategies.zero import ZeroStrategy
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "AdapterCheckpointIO", "Assistant", "Checkpointer", "Checkpointing", "FSDP2Strategy", "Generation",
-    "GroupBatchSampler", "Head", "Hub", "LoRA", "Objective", "Optimizer", "Row", "RowError", "RowStates", "SFT",
-    "Scheduler", "Scored", "Source", "Synthetic", "Term", "UserError", "VLDataModule", "VLModule", "ZeroStrategy",
-    "load",
+    "AdapterCheckpointIO", "Assistant", "Checkpointer", "Checkpointing", "DPO", "FSDP2Strategy", "GRPO", "Generation",
+    "GroupBatchSampler", "Head", "Hub", "LoRA", "Objective", "Optimizer", "Policy", "Row", "RowError", "RowStates",
+    "SFT", "Scheduler", "Scored", "Source", "Synthetic", "Term", "UserError", "VLDataModule", "VLModule",
+    "ZeroStrategy", "load",
 ]  # fmt: skip
 
 # Imported on first use, because torch and transformers take seconds to load.
@@ -37,7 +37,7 @@ _HOMES = {
     "heads.base": ["Head", "RowStates"],
     "inference": ["Assistant", "load"],
     "module": ["VLModule"],
-    "objectives": ["Objective", "SFT", "Scored", "Term"],
+    "objectives": ["DPO", "GRPO", "Objective", "Policy", "SFT", "Scored", "Term"],
     "options": ["Checkpointing", "Generation", "Hub", "LoRA", "Optimizer", "Scheduler", "Source", "Synthetic"],
     "strategies.fsdp": ["FSDP2Strategy"],
     "strategies.zero": ["ZeroStrategy"],

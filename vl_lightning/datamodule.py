@@ -3,6 +3,8 @@
 import glob
 import math
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,20 +14,24 @@ import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 
 from vl_lightning.augmentation import Augmentation
+from vl_lightning.batching import costs
 from vl_lightning.batching.feature_cache import FeatureCache
 from vl_lightning.batching.loader import BatchMaker, PackLoader, TrainLoader, Workers, shared_memory_holds
 from vl_lightning.batching.pace import Pace, run_seed
 from vl_lightning.batching.packing import Packer
 from vl_lightning.batching.sampler import GroupBatchSampler, Splitter, evaluation_packs
 from vl_lightning.batching.summary import problem_list
+from vl_lightning.console import say
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.encoding import ChatSource, Encoder
+from vl_lightning.data.fitting import fitting_limits
 from vl_lightning.data.parallel import usable_cpus
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.sources import SourceOpener, as_sources
 from vl_lightning.errors import UserError, require, require_choice
 from vl_lightning.files import cache_root
-from vl_lightning.options import Generation, Source, Synthetic, as_options, require_positive
+from vl_lightning.objectives import Objective
+from vl_lightning.options import Generation, Source, Synthetic, as_options, as_plain, require_positive
 from vl_lightning.tuning.plan import Tuning
 
 if TYPE_CHECKING:
@@ -43,6 +49,7 @@ else:
     Sources = str | SourceKeys | dict[str, Any] | list[Any] | None
     Transform = str | dict[str, Any] | list[Any] | None
 _MOST_BYTES_A_TOKEN = 1 << 15  # of patches or cached features
+_PACKS_ANSWERED_TOGETHER = 8  # at most; the sampler takes fewer where memory is short
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
@@ -57,6 +64,13 @@ class DataNeeds:
     knows_captions: bool
     """The model has learned a record's `text` as the answer."""
     split_rule: int
+    objective: Objective
+    thinking: bool
+
+    @property
+    def is_first_format(self) -> bool:
+        """The run began under format version 1, and must keep its rows and tokens."""
+        return self.split_rule == 1
 
 
 class Model(Protocol):
@@ -137,6 +151,7 @@ class VLDataModule(LightningDataModule):
         transform: Transform = None,
     ) -> None:
         super().__init__()
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         given = {"train": train, "val": val, "test": test, "predict": predict}
         self.sources = {
             split: [
@@ -177,10 +192,30 @@ class VLDataModule(LightningDataModule):
         """By split, from when its loader is made."""
         self._datasets: dict[str, Dataset] = {}
         self._loaders: dict[str, PackLoader] = {}
+        self._chosen_limits: dict[str, int] = {}
+        arguments |= {split: [str(source.path) for source in sources] for split, sources in self.sources.items()}
+        self.save_hyperparameters({"data": as_plain(arguments | {"transform": self.transform and self.transform.name})})
 
-    def attach(self, model: Model) -> None:
-        """Takes what it needs to know of the model, and keeps no reference to it."""
-        needs = model.data_needs(self._given_preprocessing)
+    def attach(self, model: Model, splits: Sequence[str] = ()) -> None:
+        """Takes what it needs to know of the model, and keeps no reference to it. Media are made to fit in `splits`."""
+        self._take_needs(model)
+        keeps_its_rows = self.needs.is_first_format and self.on_error == "skip"
+        if keeps_its_rows and self._chosen_limits:
+            self._chosen_limits = {}
+            self._take_needs(model)
+        datasets = [self.dataset(split) for split in splits if self.has(split) and not keeps_its_rows]
+        tuning, room = self.needs.tuning, self.max_length - self._to_sample("".join(splits[:1]))
+        limits = fitting_limits(
+            datasets, tuning.preprocessing, room, lambda tried: self._encoder(tuning.with_preprocessing(tried))
+        )
+        if limits:
+            chosen = " and ".join(f"data.{key} {value}" for key, value in limits.items())
+            say(f"Some media would make rows longer than data.max_length, so this uses {chosen}. A fit saves that.")
+            self._chosen_limits |= limits
+            self._take_needs(model)
+
+    def _take_needs(self, model: Model) -> None:
+        needs = model.data_needs(replace(self._given_preprocessing, **self._chosen_limits))  # type: ignore[arg-type]
         if needs != getattr(self, "needs", None):
             self.needs, self._datasets = needs, {}
             self.family, self.frontend = needs.tuning.spec.family, needs.tuning.spec.frontend
@@ -188,8 +223,25 @@ class VLDataModule(LightningDataModule):
 
     @cached_property
     def encoder(self) -> Encoder:
-        tuning = self.needs.tuning
-        return Encoder(tuning.processor(), self.frontend, tuning.heads, self.needs.token_loss)
+        return self._encoder(self.needs.tuning)
+
+    def _encoder(self, tuning: Tuning) -> Encoder:
+        needs = self.needs
+        wanted = (needs.token_loss, needs.objective, needs.thinking, needs.is_first_format)
+        return Encoder(tuning.processor(), self.frontend, tuning.heads, *wanted)
+
+    def _to_sample(self, split: str) -> int:
+        return 0 if split == "predict" else self.needs.objective.max_new_tokens
+
+    def planned_rows(self, split: str) -> np.ndarray:
+        """The index's table, with what each row takes of a pack."""
+        copies, to_sample = (self.needs.objective.generations, self._to_sample(split)) if split == "train" else (1, 0)
+        columns = costs.with_text_prefixes(self.dataset(split).columns)
+        return costs.with_variants(columns, copies, to_sample, self.prefix_cost)
+
+    @property
+    def prefix_cost(self) -> float:
+        return self.family.prefix_cost if self.shares_prefixes else 1.0
 
     @property
     def shares_prefixes(self) -> bool:
@@ -201,7 +253,7 @@ class VLDataModule(LightningDataModule):
     def dataset(self, split: str, deep: bool = False) -> Dataset:
         """Indexes the split on first use. Its problems are listed in it, not raised."""
         require(self.has(split), f"There is no {split} data. Give a file or another source as data.{split}.")
-        if split not in self._datasets:
+        if split not in self._datasets or deep and not (split == "val" and self.val_fraction):
             origin = "train" if split == "val" and self.val_fraction else split
             heads = list(self.needs.tuning.heads)
             guard = self.transform.refuse_boxes if self.transform and not self.transform.keeps_boxes else None
@@ -215,7 +267,8 @@ class VLDataModule(LightningDataModule):
                 self.needs.knows_captions,
                 guard,
             )
-            self._datasets[origin] = whole = Dataset(opener.files(self.sources[origin], origin, deep), self.max_length)
+            files = opener.files(self.sources[origin], origin, deep)
+            self._datasets[origin] = whole = Dataset(files, self.max_length, self._to_sample(split))
             if origin == "train" and self.val_fraction:
                 self._datasets["train"], self._datasets["val"] = whole.split(self.val_fraction, self.needs.split_rule)
         return self._datasets[split]
@@ -223,6 +276,10 @@ class VLDataModule(LightningDataModule):
     def splits(self, stage: str) -> list[str]:
         first, *others = _SPLITS[stage]
         return [first, *filter(self.has, others)]
+
+    def ready(self, model: Model, stage: str) -> None:
+        self.attach(model, self.splits(stage))
+        self.verify(stage)
 
     def verify(self, stage: str) -> None:
         for split in self.splits(stage):
@@ -241,6 +298,13 @@ class VLDataModule(LightningDataModule):
             require(split not in self.needs.generation, f"Answers can be generated only for chats, and {other}.")
             require(self.needs.token_loss, f"model.token_loss_weight is 0, and {other}, with no head targets.")
             require(split != "train" or not self.transform, f"data.transform needs pictures, and {other}.")
+            require(self.needs.objective.takes == "answers", f"model.objective needs chats, and {other}.")
+        if split == "train" and self.needs.objective.takes == "pairs":
+            for number in np.flatnonzero(dataset.columns["other_tokens"] == 0)[:1].tolist():
+                raise UserError(
+                    f"{dataset.where(number)} has no rejected answer, and model.objective takes pairs. Name its keys, "
+                    "as in `columns: {chosen: better, rejected: worse}`, or remove the row."
+                )
         tuning = self.needs.tuning
         for place, name in enumerate(tuning.heads if split == "train" else ()):
             unused = ", ".join(sorted(set().union(*dataset.unused.values()))[:20]) or "none"
@@ -253,7 +317,7 @@ class VLDataModule(LightningDataModule):
     def sampler(self, rank: int = 0, world_size: int = 1) -> GroupBatchSampler:
         dataset = self.dataset("train")
         return GroupBatchSampler(
-            dataset.columns,
+            self.planned_rows("train"),
             self.global_batch_size,
             types=dataset.types,
             weights=dataset.weights,
@@ -264,6 +328,7 @@ class VLDataModule(LightningDataModule):
             rank=rank,
             world_size=world_size,
             heads=len(self.needs.tuning.heads),
+            repeats=self.needs.objective.updates,
             **self.order,  # type: ignore[arg-type]
         )
 
@@ -288,21 +353,21 @@ class VLDataModule(LightningDataModule):
 
     def prepare_data(self) -> None:
         """One process on each node downloads and indexes, while the others wait with no time limit."""
-        try:
-            self.attach(cast(Model, self.trainer.lightning_module))
-            self.verify(self.trainer.state.fn.value)  # type: ignore[union-attr]
-        except UserError:
-            pass  # `setup` raises it on every rank
+        with suppress(UserError):  # `setup` raises it on every rank
+            self.ready(cast(Model, self.trainer.lightning_module), self.trainer.state.fn.value)  # type: ignore[union-attr]
 
     def setup(self, stage: str) -> None:
-        self.attach(cast(Model, self.trainer.lightning_module))
-        self.verify(stage)
+        self.ready(cast(Model, self.trainer.lightning_module), stage)
         self.feature_caches = {}
         if stage == "fit":
             self.train_sampler = self.sampler(self.trainer.global_rank, self.trainer.world_size)
             self.pace = Pace(self.trainer, self.train_sampler.plan.steps_per_epoch)
             self.train_sampler.accumulation = self.pace.given_accumulation
             self.train_sampler.fit_accumulation(self.pace.epochs)
+            longest, copies = int(self.dataset("train").columns["tokens"].max()), self.needs.objective.generations
+            self.train_sampler.accumulation *= costs.packs_for_a_group(
+                longest, copies, self._to_sample("train"), self.prefix_cost, self.max_pack_tokens
+            )
 
     def teardown(self, stage: str) -> None:
         for loader in self._loaders.values():
@@ -311,12 +376,13 @@ class VLDataModule(LightningDataModule):
             cache.flush()
 
     def train_dataloader(self) -> TrainLoader:
-        loader = TrainLoader(self._maker("train"), self.train_sampler, self._workers(), self.pace.position)
+        group = self.train_sampler.accumulation * self.needs.objective.prepares
+        loader = TrainLoader(self._maker("train"), self.train_sampler, self._workers(), self.pace.position, group)
         self._loaders["train"] = self.train_loader = loader
         return loader
 
-    def val_dataloader(self) -> PackLoader:
-        return self._evaluation_loader("val")
+    def val_dataloader(self) -> PackLoader | list[PackLoader]:
+        return self._evaluation_loader("val") if self.has("val") else []
 
     def test_dataloader(self) -> PackLoader:
         return self._evaluation_loader("test")
@@ -334,33 +400,39 @@ class VLDataModule(LightningDataModule):
         is_synthetic = all(source.path == "synthetic" for source in self.sources[split] or self.sources["train"])
         if is_synthetic or not dataset.columns["media_key"].any():
             return False
-        if split == "train" and (self.pace.epochs > 1 or dataset.weights[dataset.columns["media_key"] != 0].max() > 1):
+        if split == "train" and (
+            self.pace.epochs * self.needs.objective.updates > 1
+            or dataset.weights[dataset.columns["media_key"] != 0].max() > 1
+        ):
             return True
         return split == "val" and self.trainer.state.fn == "fit" or dataset.repeats_media
 
     def _evaluation_loader(self, split: str) -> PackLoader:
-        columns, trainer = self.dataset(split).columns, self.trainer
+        columns, trainer, generates = self.planned_rows(split), self.trainer, split in self.needs.generation
         sharing = (self.shares_prefixes, self.family.prefix_cost)
         splitter = Splitter(columns, self.max_pack_tokens, trainer.world_size, *sharing)
         window = math.ceil(self.global_batch_size / trainer.world_size) * trainer.world_size
-        packs = evaluation_packs(
-            splitter, window, trainer.global_rank, split in self.needs.generation, len(self.needs.tuning.heads)
-        )
-        self._loaders[split] = PackLoader(self._maker(split), packs, self._workers())
+        padded = generates and not self.family.shares_prefixes
+        packs = evaluation_packs(splitter, window, trainer.global_rank, padded, len(self.needs.tuning.heads))
+        group = _PACKS_ANSWERED_TOGETHER * (generates or self.needs.objective.prepares)
+        self._loaders[split] = PackLoader(self._maker(split), packs, self._workers(), group)
         return self._loaders[split]
 
     def _maker(self, split: str) -> BatchMaker:
         dataset, generation = self.dataset(split), self.needs.generation.get(split)
         encoder = self.encoder if any(isinstance(file.source, ChatSource) for file in dataset.files) else None
-        head_tokens = encoder.head_tokens if encoder else {}
-        with_frames = any(head.uses_frames for head in self.needs.tuning.heads.values())
-        packer = Packer(self.frontend, self.shares_prefixes, head_tokens, with_frames, generation is not None)
+        packer = self.packer(encoder, with_prompts=generation is not None)
         to_answer = None
         if encoder and split != "train":
             to_answer = partial(encoder.to_answer, predicting=split == "predict", generation=generation)
         self.feature_caches[split] = cache = self._feature_cache() if self.caches_features(split) else None
         augment = partial(self.transform.load, run_seed()) if self.transform and split == "train" else None
-        return BatchMaker(dataset, packer, cache, to_answer, augment)
+        return BatchMaker(dataset, packer, cache, to_answer, augment, self.needs.objective.takes == "prompts")
+
+    def packer(self, encoder: Encoder | None, with_prompts: bool = False) -> Packer:
+        with_frames = any(head.uses_frames for head in self.needs.tuning.heads.values())
+        head_tokens = encoder.head_tokens if encoder else {}
+        return Packer(self.frontend, self.shares_prefixes, head_tokens, with_frames, with_prompts)
 
     def _feature_cache(self) -> FeatureCache | None:
         """One for all splits, and none if the tower trains."""

@@ -59,6 +59,10 @@ def sampled_digest(path: str | Path) -> str:
         return xxhash.xxh3_128_hexdigest(b"".join(os.pread(file.fileno(), _PIECE_BYTES, at) for at in offsets), size)
 
 
+def seed_of(*values: Any) -> int:
+    return int(digest(*values)[:15], 16)
+
+
 def file_digest(path: Path) -> str:
     """A file is read once, however often a resume asks."""
     status = path.stat()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import PIL.Image
 import PIL.ImageOps
@@ -14,12 +14,12 @@ from vl_lightning.batching.packing import Packer
 from vl_lightning.data.containers.held import as_stored
 from vl_lightning.data.encoding import Encoder
 from vl_lightning.data.layouts import RowReader
-from vl_lightning.errors import did_you_mean, require
+from vl_lightning.errors import UserError, did_you_mean, require
 from vl_lightning.metrics.predictions import prediction_record
-from vl_lightning.model.generation import Answerer
 from vl_lightning.model.network import Network
+from vl_lightning.model.sampling import Request, Vocabulary
 from vl_lightning.options import Generation, LoRA, Source, as_options
-from vl_lightning.pack import Batch, StepTotals
+from vl_lightning.pack import moved
 from vl_lightning.tuning.loading import load_base
 from vl_lightning.tuning.plan import Tuning
 from vl_lightning.tuning.spec import ModelSpec
@@ -29,11 +29,18 @@ Location = str | os.PathLike[str]
 Picture = Location | bytes | PIL.Image.Image
 
 
+@runtime_checkable
+class Live(Protocol):
+    """A VLModule."""
+
+    def for_asking(self) -> tuple[Network, Tuning, torch.dtype, dict[str, Any]]: ...
+
+
 @dataclass
 class _Voice:
     """An adapter, with its own tokenizer, media sizes and generation settings."""
 
-    adapter: SwitchedAdapter
+    adapter: SwitchedAdapter | None
     reader: RowReader
     encoder: Encoder
     generation: dict[str, Any]
@@ -41,7 +48,7 @@ class _Voice:
 
 
 def load(
-    path: Location | Mapping[str, Location],
+    path: Location | Mapping[str, Location] | Live,
     *,
     base: Location | None = None,
     device: str | torch.device | None = None,
@@ -51,12 +58,16 @@ def load(
     """Loads an adapter, a checkpoint or a whole model; or several adapters of one base, by name.
 
     Args:
-        path: A folder or Hub id, or {name: folder or Hub id}. The first is switched on.
+        path: A folder or Hub id, or {name: folder or Hub id}. The first is switched on. Or a VLModule, which is then
+            asked as it is at each moment, with no second copy of its weights.
         base: The base model, if it is not where the adapter says.
         device: Null: a GPU if there is one.
         dtype: Null: bfloat16 on a GPU that has it, else float32.
         trust_heads: Import the head classes that the adapter names. That runs their code.
     """
+    if isinstance(path, Live):
+        require(not (base or device or dtype), "A live module keeps its own base, device and dtype. Give none.")
+        return _LiveAssistant(*path.for_asking())
     paths = dict(path) if isinstance(path, Mapping) else {"default": path}
     require(paths, "load() needs at least one adapter.")
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -75,9 +86,11 @@ class Assistant:
 
     def __init__(self, first: Tuning, device: torch.device, dtype: torch.dtype) -> None:
         spec = first.spec
-        self._spec, self._quantization, self._device, self._dtype = spec, first.quantization, device, dtype
+        self._spec, self._quantization, self._dtype = spec, first.quantization, dtype
         model = load_base(spec, dtype, device, first.quantization)
-        self._network = Network(model if first.quantization else model.to(device), spec.family, {}).eval()
+        self._network = Network(model if first.is_quantized else model.to(device), spec.family, {}).eval()
+        if dtype == torch.float16:
+            self._network.tower.use_fp32()
         self._voices: dict[str | None, _Voice] = {}
         self._undo: list[Undo] = []
         self.active: str | None = None
@@ -105,7 +118,8 @@ class Assistant:
             self._add(None, _tuning_of(bare, trust_heads=False))
         require(name in self._voices, f"No adapter is named {name!r}.{did_you_mean(str(name), self.names)}")
         self._switch_off()
-        self._undo, self.active = self._voices[name].adapter.switch_on(), name
+        adapter = self._voices[name].adapter
+        self._undo, self.active = adapter.switch_on() if adapter else [], name
         return self
 
     def ask(
@@ -138,13 +152,21 @@ class Assistant:
         sample = encoder.to_answer(encoder.encode(parsed, predicting=True), predicting=True, generation=options)
         packer = Packer(encoder.frontend, False, encoder.head_tokens, with_frames=True, with_prompts=voice.writes_text)
         pack = packer.pack([(0, sample)], {item.key: (item.load(), False) for item in sample.media})
-        pack = Batch(pack, StepTotals(), {}).to(self._device).pack
-        with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
-            answerer = Answerer(encoder.chat.tokenizer, encoder.frontend.markers, options)
-            outputs = self._network(pack=pack, losses=False, predict=True, answerer=answerer)
-        of_heads = {name: own[0] for name, own in outputs.head_predictions.items()}
+        network, device, answer, of_heads = self._network, self.model.device, None, {}
+        pack, was_training = moved(pack, device), network.training
+        try:
+            with torch.autocast(device.type, self._dtype, enabled=self._dtype != torch.float32, cache_enabled=False):
+                network.eval()
+                if voice.writes_text:
+                    seeds = [[int(torch.randint(1 << 62, ())) if options.temperature else 0]]
+                    request = Request(Vocabulary(encoder.chat.tokenizer, encoder.frontend.markers), options, seeds)
+                    [[[answer]]] = network.sample([pack], None, request, keep=True)
+                if network.heads:
+                    of_heads = {name: own[0] for name, own in network(pack=pack, predict=True).head_predictions.items()}
+        finally:
+            network.train(was_training)
         assert sample.exchange is not None
-        return prediction_record(sample.exchange, outputs.answers[0] if outputs.answers else None, of_heads)
+        return prediction_record(sample.exchange, answer, of_heads)
 
     def _switch_off(self) -> None:
         while self._undo:
@@ -166,12 +188,28 @@ class Assistant:
         self._switch_off()
         adapter = SwitchedAdapter(self._network, tuning, f"adapter{len(self._voices)}")
         select_lora(self.model, [])
-        settings = spec.inherited.settings
-        writes_text = settings.get("token_loss_weight", 1) > 0
-        encoder = Encoder(tuning.processor(), self._spec.frontend, tuning.heads, writes_text)
-        heads, knows_captions = [head.target for head in tuning.heads.values()], settings.get("text_is_caption", False)
-        reader = RowReader(Source("row"), None, False, heads, predicting=True, knows_captions=knows_captions)
-        self._voices[name] = _Voice(adapter, reader, encoder, settings.get("generation", {}), writes_text)
+        self._voices[name] = _voice(adapter, tuning, spec.inherited.settings)
+
+
+class _LiveAssistant(Assistant):
+    def __init__(self, network: Network, tuning: Tuning, dtype: torch.dtype, settings: dict[str, Any]) -> None:
+        self._network, self._dtype, self._undo = network, dtype, []
+        self._voices, self.active = {"default": _voice(None, tuning, settings)}, "default"
+
+    def add(self, name: str, path: Location, *, trust_heads: bool = False) -> Assistant:
+        raise UserError("A live module takes no other adapter. Load the adapters from their folders.")
+
+    def use(self, name: str | None) -> Assistant:
+        require(name == self.active, "A live module has only its own weights. Load the others from their folders.")
+        return self
+
+
+def _voice(adapter: SwitchedAdapter | None, tuning: Tuning, settings: dict[str, Any]) -> _Voice:
+    writes_text = settings.get("token_loss_weight", 1) > 0
+    encoder = Encoder(tuning.processor(), tuning.spec.frontend, tuning.heads, writes_text)
+    heads, knows_captions = [head.target for head in tuning.heads.values()], settings.get("text_is_caption", False)
+    reader = RowReader(Source("row"), None, False, heads, predicting=True, knows_captions=knows_captions)
+    return _Voice(adapter, reader, encoder, settings.get("generation", {}), writes_text)
 
 
 def _tuning(path: Location, base: Location | None, trust_heads: bool) -> Tuning:

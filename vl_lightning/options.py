@@ -1,6 +1,7 @@
 """The option groups. Each field's docstring is its `--help` text."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
@@ -25,6 +26,15 @@ def as_options(kind: type[Options], value: Any, key: str) -> Options:
         return kind(**value)
     except TypeError as error:
         raise UserError(f"{key}: {error}.") from error
+
+
+def as_plain(value: Any) -> Any:
+    """As JSON values, for loggers."""
+
+    def plain(item: Any) -> Any:
+        return dataclasses.asdict(item) if dataclasses.is_dataclass(item) and not isinstance(item, type) else str(item)
+
+    return json.loads(json.dumps(value, default=plain))
 
 
 def require_positive(prefix: str, **values: float | None) -> None:

@@ -1,12 +1,16 @@
 """The types that the data side makes and the model side reads."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from vl_lightning.data.sample import Sample
 
 IGNORE = -100
 
@@ -22,6 +26,11 @@ def normalize(patches: Tensor, stats: PixelStats | None) -> Tensor:
         return patches
     mean, std = (torch.tensor(values)[:, None].mul(255).to(patches.device, non_blocking=True) for values in stats)
     return patches.unflatten(1, (len(mean), -1)).float().sub_(mean).div_(std).flatten(1)
+
+
+def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the device."""
+    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
 
 
 @dataclass
@@ -63,6 +72,19 @@ class Visibility:
     def has_shared(self) -> bool:
         return any(segment.shared for segment in self.segments)
 
+    def rows(self) -> list[np.ndarray]:
+        """`visible`, row by row and on the host. A row shares the opening of the row before it."""
+        rows, start = [np.arange(0)], 0
+        for segment in self.segments:
+            rows.append(np.concatenate([rows[-1][: segment.shared], np.arange(start, start + segment.length)]))
+            start += segment.length
+        return rows[1:]
+
+    def trees(self) -> list[range]:
+        """Runs of rows that begin alike."""
+        firsts = [place for place, segment in enumerate(self.segments) if not segment.shared]
+        return [range(first, stop) for first, stop in zip(firsts, [*firsts[1:], len(self.segments)], strict=True)]
+
 
 @dataclass
 class Exchange:
@@ -76,10 +98,24 @@ class Exchange:
     """Turns the x and y of a box that the model writes into pixels of the row's first image."""
     group: str | None = None
     """The value of its source's `score_by`."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """The record's keys, less its media, for rewards."""
+
+
+class Generated(NamedTuple):
+    text: str
+    truncated: bool
+    """It reached `max_new_tokens` before its end."""
+    ids: Sequence[int] = ()
+    """As drawn, through the end token."""
+    entropy: float = 0.0
+    """The sum over its tokens. 0 when they are chosen greedily."""
 
 
 @dataclass
 class PackedRow:
+    """One sequence. A pair of answers, or a group of samples, is several of these for one row of the data."""
+
     number: int
     """The row's place in its dataset."""
     labels: int
@@ -94,16 +130,12 @@ class PackedRow:
     times: list[float] | None = None
     interval: tuple[float, float] | None = None
     exchange: Exchange | None = None
-
-
-@dataclass
-class Prompts:
-    """The pack's rows as stock `generate` takes them: without their last answer, padded on the left."""
-
-    input_ids: Tensor
-    attention_mask: Tensor
-    media: list[int]
-    """Places in `Pack.media`, in the order of their tokens."""
+    opening: str = ""
+    """In a pack of prompts: what the template has written of the answer, such as <think>."""
+    place: int = 0
+    """Of its row among those that were packed."""
+    variant: int = 0
+    """Of this sequence among its row's."""
 
 
 @dataclass
@@ -127,7 +159,10 @@ class Pack:
     label_rows: Tensor  # (labels,) into `rows`
     read_positions: Tensor
     """Every position whose final state a loss or a head reads."""
-    prompts: Prompts | None
+    prompts: "Pack | None" = None
+    """The same rows without their last answer, to generate from. Its media are those of this pack."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """What an objective's `prepare` leaves for its `loss`."""
 
 
 @dataclass(frozen=True)
@@ -157,21 +192,33 @@ class Batch:
         self.pack, self.step = pack, step
         self.broken = broken
         """Rows that passed the index but failed to load, by number."""
+        self.samples: list[tuple[int, Sample]] = []
+        """For objectives that pack the rows anew: each row's number and tokens."""
+        self.group: list[Batch] = []
+        """On the first of several batches that are prepared or answered together: all of them."""
+        self.answers: list[Generated] | None = None
+        """For each of the pack's rows, by its `place`."""
 
     def to(self, device: torch.device, **_: Any) -> "Batch":
-        return self._mapped(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+        """In place, since the loader yields the batches of a group again, each in its turn."""
+        for batch in self.group or [self]:
+            batch.pack = moved(batch.pack, device)
+        return self
 
     def pin_memory(self) -> "Batch":
-        return self._mapped(Tensor.pin_memory)
+        self.pack = _mapped(self.pack, Tensor.pin_memory)
+        return self
 
-    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        def visit(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return change(value)
-            if isinstance(value, list):
-                return [visit(item) for item in value]
-            if dataclasses.is_dataclass(value) and not isinstance(value, type):
-                return dataclasses.replace(value, **{name: visit(item) for name, item in vars(value).items()})
-            return value
 
-        return Batch(visit(self.pack), self.step, self.broken)
+def moved(pack: Pack, device: torch.device) -> Pack:
+    return _mapped(pack, lambda tensor: upload(tensor, device))
+
+
+def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, list):
+        return [_mapped(item, change) for item in value]
+    if isinstance(value, Pack | PackedRow | PackedMedia | Visibility):
+        return dataclasses.replace(value, **{name: _mapped(item, change) for name, item in vars(value).items()})
+    return value

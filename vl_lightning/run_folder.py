@@ -19,7 +19,7 @@ _PREDICTIONS = r'\{"row": \d+, "id": '
 _GALLERY = r'\{\s*"step": \d+,\s*"total": '
 # What may be in a result or a checkpoint, beside the small files that a merged model takes from its base.
 _MODEL_FILE = re.compile(
-    r"adapter_.*|(heads|optimizer|model.*)\.safetensors.*|.*config\.json|tokenizer\..*|chat_template\..*"
+    r"adapter_.*|(heads|module|optimizer|extras|model.*)\.safetensors.*|.*config\.json|tokenizer\..*|chat_template\..*"
     r"|(state|vl_lightning|vocab|added_tokens|special_tokens_map)\.json|merges\.txt|README\.md"
 )
 
@@ -35,6 +35,7 @@ class RunFolder:
         self.skipped = path / "skipped.jsonl"
         self.gallery = path / "gallery.json"
         self.test_gallery = path / "test_gallery.json"
+        self.samples = path / "samples.json"
         self.predictions = path / "predictions.jsonl"
         self.test_predictions = path / "test_predictions.jsonl"
         self.report = path / "report.html"
@@ -51,8 +52,9 @@ class RunFolder:
         """Apart from what the command line adds, and from predictions, which may go elsewhere."""
         scored = [self.skipped, self.evaluations, self.metrics]
         checkpoints = [path for path in self.checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+        of_a_fit = [self.report, self.gallery, self.samples, self.statistics, self.changes, self.result]
         return {
-            "fit": [*scored, self.report, self.gallery, self.statistics, self.changes, self.result, *checkpoints],
+            "fit": [*scored, *of_a_fit, *checkpoints],
             "validate": [*scored, self.gallery],
             "test": [*scored, self.test_gallery],
             "predict": [self.skipped, self.evaluations],
@@ -89,7 +91,8 @@ class RunFolder:
         return {
             self.config: "# vl_lightning config",
             self.changes: r'\{"after_step": ',
-            self.metrics: r"step(\n|,.*train/tokens_per_s|,(val|test)/loss,\"?(val|test)/)",
+            self.metrics: r"step(\n|,.*train/tokens_per_s|,(val|test)/(loss|reward),\"?(val|test)/)",
+            self.samples: r'\{\s*"first": \{\s*"step": ',
             self.evaluations: r'\{"split": "\w+", "weights": ',
             self.statistics: r'\{\s*"train": \{\s*"rows": \d+,\s*"tokens": ',
             self.skipped: r'\{"split": "\w+", "where": ',

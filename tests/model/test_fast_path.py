@@ -75,7 +75,7 @@ def test_picture_attention_equals_each_picture_alone(device, dtype, tolerance):
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize(("family", "most_visible"), [("qwen3_vl", 8 * 200), ("qwen3_5", 200)])
+@pytest.mark.parametrize(("family", "most_visible"), [("qwen3_vl", 8 * 200), ("qwen3_5", 4 * 200)])
 def test_the_pack_limit_bounds_what_rows_see_of_a_shared_prefix(family, most_visible, models, tmp_path):
     image = str(tmp_path / "large.png")
     write_image(image, 256, 256)
@@ -179,12 +179,13 @@ def test_activation_checkpointing_really_runs(setting, passes, models, mixed, tm
 
 def test_auto_recomputes_only_as_much_as_memory_needs(models, mixed, tmp_path, monkeypatch):
     network = fit(models(), mixed[0], tmp_path, BOTH_TOWERS).network
-    counts = [memory.blocks_to_recompute(network, 1000, 1000, 4, 1, free) for free in range(0, 40_000_000, 500_000)]
+    needed = memory.activations(network.backbone, 1000, 1000, 4, False)
+    counts = [needed.fewest_to_recompute(room) for room in range(0, 40_000_000, 500_000)]
     assert counts == sorted(counts, reverse=True)
     assert set(counts) == {0, 1, 2, 3, 4, 5}
     monkeypatch.setattr(memory, "free_bytes", lambda *_: 0)
     tight = fit(models(), mixed[0], tmp_path / "tight", BOTH_TOWERS)
-    assert all(block.gradient_checkpointing for block in memory.recomputable_blocks(tight.network))
+    assert tight.network.blocks.recomputed == set(tight.network.backbone.blocks)
     assert distance(weights(tmp_path / "tight/adapter"), weights(tmp_path / "adapter")) < 1e-6
 
 

@@ -75,6 +75,6 @@ def assert_second_step_is_stock(base, train, rows, root, model=(), data=(), **op
     assert abs(history(root / "two")[-1]["train/loss"] - loss) < 1e-5 * loss
     expected = {name: expected[name] for name in expected if name in actual or ".lora_" in name}
     # With linear attention, stock's own update moves by up to 3e-5 if the weights move by one rounding step.
-    tolerance = 5e-5 if "linear_attn" in getattr(module.spec.family, "row_mixers", ()) else 1e-5
+    tolerance = 5e-5 if getattr(module.spec.family, "is_hybrid", False) else 1e-5
     assert distance(actual, expected, start=weights(root / "one/adapter")) < tolerance
     return module

@@ -8,7 +8,8 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +22,7 @@ from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.index import problem_of
 from vl_lightning.data.sample import Media, Sample
 from vl_lightning.errors import RowError, UserError
-from vl_lightning.pack import Batch, Problem
+from vl_lightning.pack import Batch, PixelStats, Problem
 
 Position = Callable[[], tuple[int, int]]
 """Gives the epoch to go on with, and the steps of it that are done."""
@@ -38,6 +39,7 @@ class BatchMaker:
     """Given for evaluation: `Encoder.to_answer`."""
     augment: Callable[[Media, int], Tensor] | None = None
     """Loads an image or video as it is in the given epoch."""
+    with_samples: bool = False
 
     def __getitem__(self, numbers: PackRows) -> Batch:
         samples, broken = [], {}
@@ -45,7 +47,7 @@ class BatchMaker:
         for number in numbers:
             try:
                 sample = self._unchanged_sample(number)
-                for item in sample.media:
+                for item in sample.all_media:
                     if item.key not in loaded:
                         loaded[item.key] = self._load(item, numbers.epoch)
                 samples.append((number, self.to_answer(sample) if self.to_answer else sample))
@@ -53,7 +55,11 @@ class BatchMaker:
                 broken[number] = problem_of(error, self.dataset.where(number))
             except UserError as error:  # raised from here, it would stop one rank and leave the others waiting
                 broken[number] = Problem(f"row {number + 1}", "unreadable data file", str(error), "Run again.")
-        return Batch(self.packer.pack(samples, loaded), numbers.step, broken)
+        batch = Batch(self.packer.pack(samples, loaded), numbers.step, broken)
+        for number, sample in samples if self.with_samples else []:
+            media = [_without_loaders(item, batch.pack.pixel_stats) for item in sample.media]
+            batch.samples.append((number, replace(sample, media=media, row=None, prompt=None)))
+        return batch
 
     def _load(self, media: Media, epoch: int) -> tuple[Tensor, bool]:
         if self.cache and (features := self.cache.get(media.key)) is not None:
@@ -65,6 +71,11 @@ class BatchMaker:
         if (len(sample.input_ids), sample.label_count) != (indexed["tokens"], indexed["labels"]):
             raise RowError("row changed", "it or its media changed after the run began", "Start the run again.")
         return sample
+
+
+def _without_loaders(media: Media, stats: PixelStats | None) -> Media:
+    """They cannot leave the worker, and the pack has the patches, with these `stats`."""
+    return replace(media, load=Tensor, pictures=None, cut=None, stats=stats)
 
 
 @dataclass
@@ -91,10 +102,15 @@ class _Piped:
 
 
 class PackLoader:
-    """Not a DataLoader itself, so Lightning leaves its sampler alone."""
+    """Not a DataLoader itself, so Lightning leaves its sampler alone.
 
-    def __init__(self, maker: BatchMaker, packs: GroupBatchSampler | Sequence[PackRows], workers: Workers) -> None:
-        self.batch_sampler = packs
+    With a `group` size, the first of that many batches carries them all.
+    """
+
+    def __init__(
+        self, maker: BatchMaker, packs: GroupBatchSampler | Sequence[PackRows], workers: Workers, group: int = 0
+    ) -> None:
+        self.batch_sampler, self._group = packs, group
         self.seconds_waited = 0.0
         self._loader: DataLoader[Batch] = DataLoader(
             maker,  # type: ignore[arg-type]
@@ -118,9 +134,11 @@ class PackLoader:
             batches = iter(self._loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for batch in batches:
+        while waiting := list(islice(batches, self._group or 1)):
             self.seconds_waited += time.perf_counter() - asked
-            yield batch
+            waiting[0].group = waiting[: self._group]
+            while waiting:
+                yield waiting.pop(0)
             asked = time.perf_counter()
 
     def close(self) -> None:
@@ -134,8 +152,10 @@ class PackLoader:
 class TrainLoader(PackLoader):
     batch_sampler: GroupBatchSampler
 
-    def __init__(self, maker: BatchMaker, packs: GroupBatchSampler, workers: Workers, position: Position) -> None:
-        super().__init__(maker, packs, workers)
+    def __init__(
+        self, maker: BatchMaker, packs: GroupBatchSampler, workers: Workers, position: Position, group: int = 0
+    ) -> None:
+        super().__init__(maker, packs, workers, group)
         self.position = position
 
     def __iter__(self) -> Iterator[Batch]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.sample import Media, Sample
-from vl_lightning.pack import IGNORE, Pack, PackedMedia, PackedRow, PixelStats, Prompts, Segment, Visibility, normalize
+from vl_lightning.pack import IGNORE, Pack, PackedMedia, PackedRow, PixelStats, Segment, Visibility, normalize
 
 _LEAST_SHARED_TEXT = 32  # a shorter prefix saves less than its separate attention costs
 
@@ -19,6 +19,7 @@ Loaded = Mapping[str, tuple[Tensor, bool]]
 
 @dataclass
 class _Placed:
+    place: int
     number: int
     sample: Sample
     identity: np.ndarray
@@ -36,11 +37,25 @@ class Packer:
 
     def pack(self, samples: list[tuple[int, Sample]], loaded: Loaded) -> Pack:
         """`samples` are (row number, sample); none gives a filler."""
-        media = {item.key: item for _, sample in samples for item in sample.media}
+        media = {item.key: item for _, sample in samples for item in sample.all_media}
+        pack = self._of_text(samples, media)
+        pack.pixels, pack.pixel_stats = _pixels([item for item in media.values() if not loaded[item.key][1]], loaded)
+        for key, item in media.items():
+            tokens, features = self.frontend.tokens(item.grid), loaded[key][0] if loaded[key][1] else None
+            pack.media.append(PackedMedia(key, item.is_video, item.grid, tokens, item.seconds_per_step, features))
+        if self.with_prompts:  # also for a filler, since sharded ranks generate together
+            pack.prompts = self._of_text([(number, sample.prompt or sample) for number, sample in samples], media)
+        return pack
+
+    def _of_text(self, samples: list[tuple[int, Sample]], media: dict[str, Media]) -> Pack:
         sizes = [self.frontend.tokens(item.grid) for item in media.values()]
         first_source = dict(zip(media, np.cumsum([0, *sizes]).tolist(), strict=False))
         filler = [(-1, Sample(np.zeros(2, np.int64), np.full(2, IGNORE), []))]
-        rows = [_Placed(number, sample, self._identity(sample, first_source)) for number, sample in samples or filler]
+        rows = [
+            _Placed(place, number, variant, self._identity(variant, first_source))
+            for place, (number, sample) in enumerate(samples or filler)
+            for variant in (sample, *sample.others)
+        ]
         if self.share_prefixes:
             rows.sort(key=lambda row: row.identity.tobytes())  # rows that share the most become neighbours
         visibility, identity, input_ids = self._lay_out(rows)
@@ -51,20 +66,17 @@ class Packer:
         weights = [np.ones(len(at)) if row.sample.weights is None else row.sample.weights[at] for row, at in pairs]
         packed_rows = [self._packed_row(row, len(places)) for row, places in pairs if samples]
         read = [label_positions, *([row.end, *row.tokens.values()] for row in packed_rows)]
+        read += [row.in_pack[-1:] for row, places in pairs if not len(places)]  # a prompt goes on from there
         read += [row.frames.flatten().numpy() for row in packed_rows if row.frames is not None]
         media_positions = np.flatnonzero(identity[:, 0] < 0)
-        pixels, stats = _pixels([item for item in media.values() if not loaded[item.key][1]], loaded)
         return Pack(
             input_ids=torch.from_numpy(input_ids),
             positions=torch.from_numpy(identity[:, 1:].T.copy()),
             visibility=visibility,
             rows=packed_rows,
-            media=[
-                PackedMedia(key, item.is_video, item.grid, size, item.seconds_per_step, _features(loaded[key]))
-                for (key, item), size in zip(media.items(), sizes, strict=True)
-            ],
-            pixels=pixels,
-            pixel_stats=stats,
+            media=[],
+            pixels=None,
+            pixel_stats=None,
             media_positions=torch.from_numpy(media_positions),
             media_sources=torch.from_numpy(-1 - identity[media_positions, 0]),
             label_positions=torch.from_numpy(label_positions),
@@ -72,7 +84,6 @@ class Packer:
             label_weights=torch.from_numpy(np.concatenate(weights)).float(),
             label_rows=torch.from_numpy(np.repeat(np.arange(len(rows)), [len(places) for places in labelled])),
             read_positions=torch.from_numpy(np.unique(np.concatenate([[0], *read]))),
-            prompts=_prompts([row.sample for row in rows], list(media)) if self.with_prompts else None,
         )
 
     def _identity(self, sample: Sample, first_source: dict[str, int]) -> np.ndarray:
@@ -108,6 +119,7 @@ class Packer:
         tokens = {token: int(row.in_pack[places[-1]]) for token, places in found.items() if len(places)}
         end = int(row.in_pack[sample.prompt_length - 1])
         packed = PackedRow(row.number, labels, sample.targets, end, tokens, exchange=sample.exchange)
+        packed.opening, packed.place, packed.variant = sample.opening, row.place, sample.variant
         if not self.with_frames:
             return packed
         slots = row.in_pack[self.frontend.media_positions(sample.input_ids)]
@@ -119,26 +131,11 @@ class Packer:
         return packed
 
 
-def _prompts(samples: list[Sample], media_keys: list[str]) -> Prompts:
-    """A filler is its own prompt, since sharded ranks generate together."""
-    prompts = [sample.prompt or (sample.input_ids, []) for sample in samples]
-    input_ids = torch.zeros(len(prompts), max(len(ids) for ids, _ in prompts), dtype=torch.long)
-    attention_mask = torch.zeros_like(input_ids)
-    for place, (ids, _) in enumerate(prompts):
-        input_ids[place, -len(ids) :] = torch.from_numpy(ids)
-        attention_mask[place, -len(ids) :] = 1
-    return Prompts(input_ids, attention_mask, [media_keys.index(item.key) for _, media in prompts for item in media])
-
-
 def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
     limit = min(len(first), len(second) - 1)  # every row keeps a token of its own
     differences = np.flatnonzero((first[:limit] != second[:limit]).any(axis=1))
     length = int(differences[0]) if len(differences) else limit
     return length if length >= _LEAST_SHARED_TEXT or (second[:length, 0] < 0).any() else 0
-
-
-def _features(entry: tuple[Tensor, bool]) -> Tensor | None:
-    return entry[0] if entry[1] else None
 
 
 def _pixels(media: list[Media], loaded: Loaded) -> tuple[Tensor | None, PixelStats | None]:

@@ -18,6 +18,8 @@ class StepPlan:
     seed: int = 0
     group_by_type: bool = False
     media_group_size: int = 1
+    repeats: int = 1
+    """Each step's rows come this many times in a row."""
 
     def __post_init__(self) -> None:
         # Weights apply to each type apart, so that every epoch has the same number of steps.
@@ -31,7 +33,7 @@ class StepPlan:
         for kind, rows, weight in self._strata:
             pool = kind if self.group_by_type else 0
             counts[pool] = counts.get(pool, 0) + _count(rows, weight)
-        self.steps_per_epoch = sum(-(-count // self.global_batch_size) for count in counts.values())
+        self.steps_per_epoch = self.repeats * sum(-(-count // self.global_batch_size) for count in counts.values())
 
     def steps(self, epoch: int) -> list[np.ndarray]:
         random = np.random.default_rng([self.seed, epoch])
@@ -47,7 +49,7 @@ class StepPlan:
         if self.group_by_type:
             order = random.permutation(len(steps)) if self.shuffle else np.argsort([step[0] for step in steps])
             steps = [steps[place] for place in order]
-        return steps
+        return [step for step in steps for _ in range(self.repeats)]
 
     def _rows(self, epoch: int) -> np.ndarray:
         """Each row as often as its weight says. A fraction is a window that moves on with each epoch."""

@@ -45,6 +45,11 @@ class Splitter:
             heapq.heapreplace(packs, (load + tokens, place, held + members))
         return sorted(((load, held) for load, _, held in packs), reverse=True)
 
+    def least_packs(self, rows: np.ndarray) -> int:
+        """For each rank: with fewer, these rows cannot fit."""
+        tokens = sum(min(tokens, self.max_tokens) for tokens, _ in self._units(rows))
+        return max(1, -(-tokens // (self.max_tokens * self.world_size)))
+
     def fits(self, packs: list[tuple[int, list[int]]]) -> bool:
         return all(tokens <= self.max_tokens or len(rows) == 1 for tokens, rows in packs)
 
@@ -79,6 +84,7 @@ class GroupBatchSampler(Sampler[list[int]]):
         group_by_type: Whether each step holds rows of one type.
         prefix_cost: The share of a shared prefix that counts again for each further row.
         heads: How many task heads the table has targets for.
+        repeats: How many steps in a row have the same rows.
     """
 
     def __init__(
@@ -99,6 +105,7 @@ class GroupBatchSampler(Sampler[list[int]]):
         world_size: int = 1,
         accumulation: int = 1,
         heads: int = 0,
+        repeats: int = 1,
     ) -> None:
         columns = np.asarray(rows)
         require(len(columns) and global_batch_size > 0, "The sampler needs rows, and a global_batch_size above 0.")
@@ -119,6 +126,7 @@ class GroupBatchSampler(Sampler[list[int]]):
             seed,
             group_by_type,
             media_group_size,
+            repeats,
         )
         self.splitter = Splitter(columns, max_pack_tokens, world_size, share_prefixes, prefix_cost)
         self.rank, self.world_size, self.accumulation, self.heads = rank, world_size, accumulation, heads
@@ -172,20 +180,18 @@ class GroupBatchSampler(Sampler[list[int]]):
 
 
 def evaluation_packs(splitter: Splitter, window: int, rank: int, padded: bool, heads: int = 0) -> list[PackRows]:
-    """Every row once, in order up to `window`, in as many packs on every rank. `padded`: for generation."""
+    """Every row once, in order up to `window`, in as many packs on every rank. `padded`: for generating so."""
     tokens, world_size = splitter.columns["tokens"], splitter.world_size
     plan: list[PackRows] = []
     for start in range(0, len(tokens), window):
         rows = np.arange(start, min(start + window, len(tokens)))
-        count, packer = world_size, splitter
+        each_rank = splitter.least_packs(rows)
         while True:
-            packs = packer.split(rows, count)
+            packs = splitter.split(rows, each_rank * world_size)
             sizes = [(len(held) * int(tokens[held].max()), held) for _, held in packs if held] if padded else packs
             if splitter.fits(sizes):
                 break
-            count += world_size
-            if padded:  # generation shares no prefixes
-                packer = Splitter(splitter.columns, splitter.max_tokens, world_size, share_prefixes=False)
+            each_rank += 1 + each_rank // 8
         plan += _own_packs(packs, splitter.totals(rows, heads), rank, world_size)
     return plan
 

@@ -45,9 +45,8 @@ def statistics(dataset: Dataset) -> dict[str, Any]:
 def headline(split: str, stats: dict[str, Any]) -> str:
     types = ", ".join(f"{count:,} {name}" for name, count in stats["types"].items())
     share = stats["labels"] / max(stats["tokens"], 1)
-    lines = [
-        f"{split}: {stats['rows']:,} rows ({types or 'none usable'}), {stats['tokens']:,} tokens, {share:.1%} labelled"
-    ]
+    labelled = f", {share:.1%} labelled" if share else ""
+    lines = [f"{split}: {stats['rows']:,} rows ({types or 'none usable'}), {stats['tokens']:,} tokens{labelled}"]
     lines += [f"  {count:,} rows: {note}" for note, count in stats["notes"].items()]
     lines += [f"  unused keys in {source}: {', '.join(names)}" for source, names in stats["unused"].items()]
     return printable("\n".join(lines))
@@ -92,27 +91,27 @@ def problem_list(problems: Iterable[Problem], most: int | None = None) -> str:
     return printable("\n".join(lines))
 
 
-def sharing_advice(dataset: Dataset, plan: StepPlan) -> str | None:
+def sharing_advice(columns: np.ndarray, plan: StepPlan) -> str | None:
     """What shared prefixes save with the present `media_group_size`, and what a larger one would."""
-    keys = dataset.columns["prefix_key"]
+    keys = columns["prefix_key"]
     _, counts = np.unique(keys[keys != 0], return_counts=True)
     if not len(counts) or counts.max() == 1:
         return None
     typical = int(np.median(np.repeat(counts, counts)[np.repeat(counts, counts) > 1]))
     size = min(typical, 8, plan.global_batch_size)
-    now = _saved_share(dataset, plan)
+    now = _saved_share(columns, plan)
     text = f"Shared prefixes save {now:.0%} of the tokens."
     if size > plan.media_group_size:
         grouped = replace(plan, media_group_size=size)
-        if (better := _saved_share(dataset, grouped)) > now + 0.01:
+        if (better := _saved_share(columns, grouped)) > now + 0.01:
             text += f" With data.media_group_size {size} they would save {better:.0%}."
     return text
 
 
-def _saved_share(dataset: Dataset, plan: StepPlan) -> float:
+def _saved_share(table: np.ndarray, plan: StepPlan) -> float:
     total = saved = 0
     for rows in plan.steps(0)[:_STEPS_TO_SAMPLE]:
-        columns = dataset.columns[rows]
+        columns = table[rows]
         _, firsts = np.unique(columns["prefix_key"], return_index=True)
         total += columns["tokens"].sum()
         saved += columns["prefix_tokens"].sum() - columns["prefix_tokens"][firsts].sum()

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,11 @@ from vl_lightning.errors import UserError, require
 from vl_lightning.files import atomic_folder, digest, file_digest, write_json
 from vl_lightning.tuning.adapter import (
     HEAD_PREFIX,
+    OWN_PREFIX,
     Adapter,
     Description,
     NewerFormat,
+    own_tensors,
     read_tensors,
     read_versioned,
     write_adapter,
@@ -25,6 +27,7 @@ from vl_lightning.tuning.adapter import (
 FORMAT_VERSION = 1
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
+EXTRAS = "extras.safetensors"
 _BEFORE_THEY_WERE_STORED = {"model.objective": {"class_path": "vl_lightning.objectives.SFT", "init_args": {}}}
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 
@@ -39,11 +42,15 @@ class Snapshot:
     optimizer: dict[str, dict[str, Any]] | None
     """Each parameter's state. None in a checkpoint of weights only."""
     state: dict[str, Any]
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    """The state of the objective, and of weight averaging."""
 
 
 def write_checkpoint(folder: Path, snapshot: Snapshot) -> None:
     for name, weight in snapshot.weights.items():
-        is_sound = name.startswith(HEAD_PREFIX) or weight.isfinite().all()  # a head may keep -inf in a mask
+        is_sound = (
+            name.startswith((HEAD_PREFIX, OWN_PREFIX)) or weight.isfinite().all()
+        )  # a head may keep -inf in a mask
         require(is_sound, f"{name} is not finite. Lower model.optimizer.lr.")
     with atomic_folder(folder) as draft:
         write_adapter(draft, snapshot.weights, snapshot.peft_config, snapshot.description)
@@ -52,6 +59,8 @@ def write_checkpoint(folder: Path, snapshot: Snapshot) -> None:
             entries = {f"{name}:{key}": item for name, own in snapshot.optimizer.items() for key, item in own.items()}
             write_tensors(draft / OPTIMIZER, {name: item for name, item in entries.items() if isinstance(item, Tensor)})
             numbers = {name: item for name, item in entries.items() if not isinstance(item, Tensor)}
+        if snapshot.extras:
+            write_tensors(draft / EXTRAS, snapshot.extras)
         files = {path.name: file_digest(path) for path in sorted(draft.iterdir())}
         state = snapshot.state | {"format_version": FORMAT_VERSION, "optimizer_numbers": numbers, "files": files}
         state = json.loads(json.dumps(state, default=_to_json))
@@ -81,7 +90,11 @@ def read_checkpoint(folder: Path) -> Snapshot:
         for entry, value in (read_tensors(folder / OPTIMIZER) | state["optimizer_numbers"]).items():
             name, _, key = entry.rpartition(":")
             optimizer.setdefault(name, {})[key] = value
-    return Snapshot(adapter.tensors(), adapter.peft_config, adapter.description, optimizer, state)
+    weights, extras = (
+        adapter.tensors() | own_tensors(folder),
+        read_tensors(folder / EXTRAS) if EXTRAS in state["files"] else {},
+    )
+    return Snapshot(weights, adapter.peft_config, adapter.description, optimizer, state, extras)
 
 
 def require_same_run(state: dict[str, Any], identity: dict[str, Any], where: object) -> None:

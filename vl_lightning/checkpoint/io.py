@@ -11,6 +11,8 @@ from vl_lightning.errors import UserError
 from vl_lightning.files import remove
 
 SNAPSHOT = "vl_lightning"
+EXTRAS = "vl_lightning_extras"
+"""Where a callback of ours leaves tensors for the snapshot."""
 
 
 class AdapterCheckpointIO(TorchCheckpointIO):

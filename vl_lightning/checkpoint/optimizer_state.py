@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from vl_lightning.checkpoint.format import Snapshot
 from vl_lightning.strategies.placement import Placement
+from vl_lightning.tuning.optim import group_name
 
 _OURS = ("name", "params", "lr", "initial_lr", "weight_decay")
 
@@ -28,12 +29,12 @@ def learned_group_values(optimizer: Any) -> dict[str, dict[str, Any]]:
     """Some optimizers keep running numbers in their groups."""
     defaults = getattr(optimizer, "optimizer", optimizer).defaults
     return {
-        group["name"]: {
+        group_name(group, place): {
             key: value
             for key, value in group.items()
             if key not in _OURS and isinstance(value, int | float) and value != defaults.get(key)
         }
-        for group in optimizer.param_groups
+        for place, group in enumerate(optimizer.param_groups)
     }
 
 
@@ -41,7 +42,7 @@ def restore_optimizer(placement: Placement, parameters: dict[str, nn.Parameter],
     stored = snapshot.optimizer or {}
     states = {parameter: stored[name] for name, parameter in parameters.items() if name in stored}
     placement.scatter_states(states, {parameter: snapshot.weights[name] for name, parameter in parameters.items()})
-    for group in placement.strategy.optimizers[0].param_groups:
-        group.update(snapshot.state["group_values"].get(group["name"], {}))
+    for place, group in enumerate(placement.strategy.optimizers[0].param_groups):
+        group.update(snapshot.state["group_values"].get(group_name(group, place), {}))
     if snapshot.state["loss_scale"]:
         placement.restore_loss_scale(**snapshot.state["loss_scale"])

@@ -4,15 +4,20 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch.cli import LightningArgumentParser
 
 from vl_lightning.batching import summary
+from vl_lightning.cli.hardware import planned_devices, sharding_of
 from vl_lightning.cli.parsing import KitCLI
 from vl_lightning.cli.sheet import write_sheet
 from vl_lightning.console import printable, say
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.presets import write_preset
 from vl_lightning.errors import RowError, UserError, require
+from vl_lightning.objectives import GRPO
+from vl_lightning.training import reward_check
+from vl_lightning.training.estimate import estimate
 
 _SPLITS = ("train", "val", "test", "predict")
 
@@ -20,7 +25,6 @@ _SPLITS = ("train", "val", "test", "predict")
 def run(command: str, arguments: list[str]) -> None:
     kind = {"check": _Check, "preset": _Preset}[command]
     cli = kind(arguments, run=False, prog=f"vl-lightning {command}", description=kind.__doc__)
-    cli.datamodule.attach(cli.model)
     cli.perform()
 
 
@@ -33,6 +37,7 @@ class _DataCLI(KitCLI):
     def before_instantiate_classes(self) -> None:
         super().before_instantiate_classes()
         self.config.model.merge_adapter = False
+        self.strategy = self.config.trainer.strategy
         self.config.trainer.logger, self.config.trainer.strategy = False, "auto"
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
@@ -50,6 +55,9 @@ class _Check(_DataCLI):
         parser.add_argument("--show", type=int, default=0, help="Print this many rows as the model sees them.")
         parser.add_argument("--deep", action="store_true", help="Also decode every image and sampled frame.")
         parser.add_argument("--sheet", type=str, help="Save the first rows' pictures, with boxes, as this new PNG.")
+        parser.add_argument(
+            "--device_memory_gb", type=float, help="Say whether training fits in a device of this size."
+        )
 
     def perform(self) -> None:
         data = self.datamodule
@@ -58,7 +66,8 @@ class _Check(_DataCLI):
         require(self.config.show >= 0, f"--show is {self.config.show}; it must be 0 or more.")
         sheet = self.config.sheet and Path(self.config.sheet)
         require(not (sheet and sheet.exists()), f"{sheet} exists. Remove it, or give another --sheet.")
-        bad = 0
+        bad, faults = 0, list[str]()
+        data.attach(self.model, splits)
         for split in splits:
             dataset = data.dataset(split, self.config.deep)
             self._describe(split, dataset)
@@ -70,7 +79,29 @@ class _Check(_DataCLI):
             sys.exit(1)
         for split in splits:
             data.verify_split(split)
+        if "train" in splits:
+            faults = self._try_rewards() + self._estimate_memory()
+        if faults:
+            sys.exit(1)
         say("No problems.")
+
+    def _try_rewards(self) -> list[str]:
+        objective, dataset = self.model.settings.objective, self.datamodule.dataset("train")
+        if not isinstance(objective, GRPO):
+            return []
+        lines, faults = reward_check.describe(objective, dataset, reward_check.score_references(objective, dataset))
+        say(printable("\n".join([*lines, ""])))
+        return faults
+
+    def _estimate_memory(self) -> list[str]:
+        trainer, size = self.config.trainer, self.config.device_memory_gb
+        require(size is None or size > 0, f"--device_memory_gb is {size}; it must be above 0.")
+        devices, (stage, offload) = planned_devices(trainer), sharding_of(self.strategy)
+        dtype = torch.float32 if str(trainer.precision).startswith("32") else torch.bfloat16
+        needed = estimate(self.model.tuning, self.model.settings, self.datamodule, dtype, devices, stage, offload)
+        text, fits = needed.describe(size and size * 1e9)
+        say(f"Memory on each of {devices} device(s), in {8 * dtype.itemsize}-bit, by estimate:\n{text}\n")
+        return [] if fits else [text]
 
     def _describe(self, split: str, dataset: Dataset) -> None:
         data, stats = self.datamodule, summary.statistics(dataset)
@@ -83,12 +114,14 @@ class _Check(_DataCLI):
         if split == "train" and len(dataset):
             plan = data.sampler().plan
             say(f"{plan.steps_per_epoch:,} steps per epoch, of up to {data.global_batch_size} rows each.")
-            if data.shares_prefixes and (advice := summary.sharing_advice(dataset, plan)):
+            if data.shares_prefixes and (advice := summary.sharing_advice(data.planned_rows(split), plan)):
                 say(advice)
         for number in range(min(self.config.show, len(dataset))):
             sample = dataset.sample(number)
             text = summary.as_the_model_sees(sample, data.frontend, data.encoder.chat.tokenizer if sample.row else None)
             say(f"--- {printable(dataset.where(number))}: {len(sample.input_ids)} tokens, labels in [[ ]]\n{text}")
+            for other in sample.others:
+                say(f"--- against:\n{summary.as_the_model_sees(other, data.frontend, data.encoder.chat.tokenizer)}")
         if dataset.problems:
             say(summary.problem_list(dataset.problems.values()))
         say("")
@@ -107,6 +140,8 @@ class _Preset(_DataCLI):
         require(out.suffix == ".safetensors", f"--out is {out}; a preset's name ends in .safetensors.")
         require(not out.exists(), f"{out} exists. Remove it, or give another --out.")
         require(not self.model.tuning.heads, "A preset holds no head targets. Remove model.heads.")
+        require(self.model.settings.objective.takes == "answers", "A preset holds no pairs or rewards. Use SFT.")
+        data.attach(self.model, [split])
         data.verify_split(split)
         dataset = data.dataset(split)
         try:

@@ -1,14 +1,17 @@
 """Trainer arguments that follow from the machine: precision, strategy and the SLURM allocation."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
 from jsonargparse import Namespace
 from lightning.pytorch.strategies import StrategyRegistry
 
+from vl_lightning.files import read_json
 from vl_lightning.strategies.fsdp import FSDP2Strategy
 from vl_lightning.strategies.zero import ZeroStrategy
-from vl_lightning.training.slurm import allocation
+from vl_lightning.training.slurm import allocation, device_count
 
 
 def visible_gpus(accelerator: object) -> int:
@@ -32,3 +35,26 @@ def hardware_arguments(trainer: Namespace) -> dict[str, Any]:
     elif isinstance(name, str) and name.startswith("deepspeed") and name in StrategyRegistry:
         arguments["strategy"] = ZeroStrategy(**{"stage": 2} | StrategyRegistry[name]["init_params"])
     return arguments
+
+
+def planned_devices(trainer: Namespace) -> int:
+    """As the config has them, on a machine that may have none."""
+    on_each_node = device_count(trainer.devices) or max(1, visible_gpus(trainer.accelerator))
+    return on_each_node * max(trainer.num_nodes, 1)
+
+
+def sharding_of(strategy: str | Namespace) -> tuple[int, bool]:
+    """The ZeRO stage that it amounts to, and whether it offloads."""
+    name = (strategy if isinstance(strategy, str) else strategy.class_path).lower()
+    if "fsdp" in name:
+        return 3, False
+    if isinstance(strategy, str):
+        stage = re.search(r"stage_(\d)", name)
+        return int(stage[1]) if stage else 2 * name.startswith("deepspeed"), "offload" in name
+    if "zero" not in name:
+        return 0, False
+    given = strategy.init_args
+    if not given.config:
+        return given.stage, given.offload
+    zero = (given.config if isinstance(given.config, dict) else read_json(Path(given.config)))["zero_optimization"]
+    return zero.get("stage", 0), (zero.get("offload_optimizer") or {}).get("device") == "cpu"

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 
 from vl_lightning.batching.pace import Pace
-from vl_lightning.checkpoint.format import read_state, require_optimizer_state, require_same_run
+from vl_lightning.checkpoint.format import STATE, read_state, require_optimizer_state, require_same_run, step_folder
 from vl_lightning.cli.hardware import hardware_arguments, sound_precision
 from vl_lightning.cli.loggers import continue_wandb, default_logger, settle_wandb
 from vl_lightning.cli.parsing import KitCLI
@@ -21,7 +21,7 @@ from vl_lightning.report import write_report
 from vl_lightning.run_folder import CONFIG_HEADER, changed_settings
 from vl_lightning.training.checkpointer import Checkpointer
 from vl_lightning.training.run import Run
-from vl_lightning.tuning.adapter import DESCRIPTION, Adapter, read_description
+from vl_lightning.tuning.adapter import DESCRIPTION, Adapter, Description, read_description
 
 
 def run(command: str, arguments: list[str]) -> None:
@@ -53,6 +53,11 @@ class TrainingCLI(KitCLI):
         settle_wandb(trainer.logger, self.run_folder)
         self._hardware = hardware_arguments(trainer)
         self._checkpoint = self._find_checkpoint(settings.ckpt_path)
+        self._to_load: str | None = None
+        if self.subcommand == "fit" and self._checkpoint and not settings.model.revision:
+            description = Adapter.open(self._checkpoint).description
+            if description.base == settings.model.name_or_path:
+                settings.model.revision = description.settings.get("base_revision")
         if self.subcommand != "fit":
             self._choose_weights()
             settings.model.predictions_path = settings.get("output") or settings.model.predictions_path
@@ -81,12 +86,23 @@ class TrainingCLI(KitCLI):
             source = result if (result / DESCRIPTION).is_file() else Checkpointer.newest(self.run_folder.path)
         if not source:
             return
+        if self.subcommand != "predict" and (checkpoint := self._with_its_reference(source)):
+            self._to_load = str(checkpoint)
+            return
         is_base = not (model.merge_adapter or Adapter.is_at(Path(model.name_or_path)))
         if Adapter.is_at(source):
             model.base = model.name_or_path if is_base and Path(model.name_or_path).is_dir() else model.base
         else:
             model.base, model.config_overrides = None, {}
-        model.name_or_path, model.merge_adapter = str(source), False
+        model.name_or_path, model.merge_adapter, model.revision = str(source), False, None
+
+    def _with_its_reference(self, source: Path) -> Path | None:
+        """A pair's scores are against the weights that the run started from, so those load first."""
+        description = read_description(source / DESCRIPTION) if (source / DESCRIPTION).is_file() else Description()
+        if not description.settings.get("uses_reference"):
+            return None
+        folder = source if (source / STATE).is_file() else step_folder(self.run_folder.checkpoints, description.step)
+        return folder if folder.is_dir() else None
 
     def _wants_named_weights(self) -> bool:
         """A trained folder in a run's own config is only where that run started."""
@@ -151,10 +167,10 @@ class TrainingCLI(KitCLI):
                 self._score("test", self.checkpointer.best_model_path if is_earlier else None)
 
     def validate(self, **kwargs: Any) -> None:
-        self._score("validate")
+        self._score("validate", self._to_load)
 
     def test(self, **kwargs: Any) -> None:
-        self._score("test")
+        self._score("test", self._to_load)
 
     def predict(self, **kwargs: Any) -> None:
         self._check("predict")
@@ -180,8 +196,7 @@ class TrainingCLI(KitCLI):
     def _check(self, stage: str, *also_written: Path) -> Run:
         """Before the rendezvous, so that a slow index times nobody out and a mistake is reported once."""
         self.model.trainer = self.trainer
-        self.datamodule.attach(self.model)
-        self.datamodule.verify(stage)
+        self.datamodule.ready(self.model, stage)
         run = self.model.new_run(stage, self.datamodule)
         run.claim_files(*also_written)
         return run

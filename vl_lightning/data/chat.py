@@ -26,7 +26,8 @@ _MEDIA = (Image, Video)
 
 
 class Chat:
-    def __init__(self, processor: ProcessorMixin, frontend: Frontend) -> None:
+    def __init__(self, processor: ProcessorMixin, frontend: Frontend, is_first_format: bool = False) -> None:
+        """`is_first_format` keeps the tokens that the runs of format version 1 were trained on."""
         self.tokenizer, self.frontend = processor.tokenizer, frontend
         self._markers = markers = frontend.markers
         self.template = processor.chat_template or self.tokenizer.chat_template
@@ -45,6 +46,7 @@ class Chat:
         self._between_turns = re.compile(markers.between_turns)
         end = markers.ends[0]
         require(end in self.token_ids, f"The tokenizer has no {end}. Check data.processor_path.")
+        self._splits_prompt = False
         self._header = self._ids(markers.assistant, iter(()))
         # What a thinking template writes before the model's first token is never the model's to learn.
         # A turn with reasoning follows the prompt that turns thinking on, whatever the template's default.
@@ -56,9 +58,13 @@ class Chat:
             "data.processor_path to a processor that has one, such as that of the Instruct model.",
         )
         self._prefills = [prefill for prompt in prompts if (prefill := prompt.rpartition(markers.assistant)[2])]
+        # Where thinking cannot be turned off, every answer follows that prompt. So it keeps its own tokens in training.
+        always_thinks = prompts[1] == self._render(question, (), [], True, enable_thinking=False)
+        self._fixed_prompt = markers.assistant + "".join(self._prefills[-1:]) if always_thinks else markers.assistant
+        self._splits_prompt = self._fixed_prompt != markers.assistant and not is_first_format
 
     def fingerprint(self) -> str:
-        return digest(self.template, self.token_ids, self._backend.to_str())
+        return digest(self.template, self.token_ids, self._backend.to_str(), self._splits_prompt)
 
     def encode(
         self,
@@ -165,6 +171,8 @@ class Chat:
         return lengths
 
     def _ids(self, text: str, run_lengths: Iterator[int]) -> list[int]:
+        if self._splits_prompt and text != self._fixed_prompt and text.startswith(self._fixed_prompt):
+            return self._ids(self._fixed_prompt, run_lengths) + self._ids(text[len(self._fixed_prompt) :], run_lengths)
         ids: list[int] = []
         for place, piece in enumerate(self._splitter.split(text)):
             if place % 2:

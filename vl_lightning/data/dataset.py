@@ -27,7 +27,8 @@ class IndexedFile:
 
 
 class Dataset:
-    def __init__(self, files: list[IndexedFile], max_length: int) -> None:
+    def __init__(self, files: list[IndexedFile], max_length: int, to_sample: int = 0) -> None:
+        """`to_sample` tokens will be added to each row."""
         self.files = files
         self._starts = np.cumsum([0] + [len(file.source) for file in files])
         columns = np.concatenate([file.index.rows for file in files]) if len(files) > 1 else files[0].index.rows
@@ -38,16 +39,21 @@ class Dataset:
         }
         """By input row: the place among all rows of all sources, usable or not."""
         self.input_rows = np.arange(len(columns))
-        for number in np.flatnonzero(columns["tokens"] > max_length).tolist():
+        fits = columns["longest"] + to_sample <= max_length
+        too_long = np.flatnonzero(~fits & (columns["tokens"] > 0)).tolist()
+        self.too_long = [self._file_row(number) for number in too_long]
+        """Their files, and their places in those."""
+        for number in too_long:
+            with_samples = f" and up to {to_sample} to sample" * bool(to_sample)
             self.problems[number] = Problem(
                 self.where(number),
                 "row too long",
-                f"it has {columns['tokens'][number]} tokens, and data.max_length is {max_length}",
+                f"it has {columns['longest'][number]} tokens{with_samples}, and data.max_length is {max_length}",
                 "Raise data.max_length; lower data.max_pixels, data.video_max_pixels or data.video_max_frames; "
                 "or shorten the text.",
             )
         self.problems = dict(sorted(self.problems.items()))
-        self.input_rows = np.flatnonzero((columns["tokens"] > 0) & (columns["tokens"] <= max_length))
+        self.input_rows = np.flatnonzero((columns["tokens"] > 0) & fits)
         self.columns = columns[self.input_rows] if self.problems else columns
         self.notes: Counter[str] = sum((file.index.notes for file in files), Counter())
         self.unused: dict[str, set[str]] = {}
@@ -118,9 +124,8 @@ class Dataset:
 
     def input_id(self, input_row: int) -> str | int | None:
         """Of a row that may be bad: its own id, else its place."""
-        place = np.searchsorted(self._starts, input_row, side="right") - 1
-        source = self.files[place].source
-        number = int(input_row - self._starts[place])
+        file, number = self._file_row(input_row)
+        source = file.source
         return source.id_of(number, default=input_row) if isinstance(source, ChatSource) else input_row
 
     def split(self, fraction: float, rule: int) -> tuple["Dataset", "Dataset"]:
@@ -147,7 +152,9 @@ class Dataset:
         return subset
 
     def _locate(self, number: int) -> tuple[IndexedFile, int]:
-        input_row = self.input_rows[number]
+        return self._file_row(self.input_rows[number])
+
+    def _file_row(self, input_row: int) -> tuple[IndexedFile, int]:
         place = np.searchsorted(self._starts, input_row, side="right") - 1
         return self.files[place], int(input_row - self._starts[place])
 

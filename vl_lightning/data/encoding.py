@@ -1,6 +1,7 @@
 """Row -> Sample."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -15,7 +16,8 @@ from vl_lightning.data.containers import Table
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.layouts import RowReader
 from vl_lightning.data.limits import brief
-from vl_lightning.data.row import Row, Turn
+from vl_lightning.data.media.kinds import kind_of
+from vl_lightning.data.row import Row, Takes, Turn
 from vl_lightning.data.sample import Media, Sample
 from vl_lightning.errors import RowError, UserError
 from vl_lightning.files import digest
@@ -32,25 +34,60 @@ class TargetReader(Protocol):
     def target(self, row: Row) -> Any: ...
 
 
+class RowTaker(Protocol):
+    """What the data side needs of an objective."""
+
+    takes: Takes
+    init_args: dict[str, Any]
+
+    @property
+    def columns(self) -> tuple[str, ...]: ...
+
+    def variants(self, row: Row) -> list[Row]: ...
+
+
 class Encoder:
-    """Without `token_loss`, a sample ends before its answer."""
+    """Without `token_loss`, a sample ends before its answer. `thinking` is for an objective that takes prompts."""
 
     def __init__(
-        self, processor: ProcessorMixin, frontend: Frontend, heads: Mapping[str, TargetReader], token_loss: bool
+        self,
+        processor: ProcessorMixin,
+        frontend: Frontend,
+        heads: Mapping[str, TargetReader],
+        token_loss: bool,
+        objective: RowTaker | None = None,
+        thinking: bool = False,
+        is_first_format: bool = False,
     ) -> None:
+        self.objective, self.takes = objective, objective.takes if objective else "answers"
+        self._thinking = thinking and self.takes == "prompts"
         self.frontend, self.heads, self.token_loss = frontend, heads, token_loss
-        self.chat, self.planner = Chat(processor, frontend), frontend.planner(processor)
+        self.chat, self.planner = Chat(processor, frontend, is_first_format), frontend.planner(processor)
         self.head_tokens = {token: self.chat.token_ids[token] for head in heads.values() for token in head.tokens}
 
     @cached_property
     def fingerprint(self) -> str:
         heads = [[name, _source_code(type(head)), head.init_args] for name, head in self.heads.items()]
-        return digest(self.chat.fingerprint(), self.planner.settings(), self.frontend, heads, self.token_loss)
+        objective = self.objective and [_source_code(type(self.objective)), self.objective.init_args, self._thinking]
+        facts = (self.chat.fingerprint(), self.planner.settings(), self.frontend, heads, objective, self.token_loss)
+        return digest(*facts)
 
     def encode(self, row: Row, predicting: bool = False) -> Sample:
+        first, *others = self.objective.variants(row) if self.objective and not predicting else [row]
+        sample = self._encode(first, predicting)
+        for number, other in enumerate(others, 1):
+            sample.others.append(replace(self._encode(other, predicting), targets={}, variant=number))
+        return sample
+
+    def _encode(self, row: Row, predicting: bool) -> Sample:
         media = [self.planner.plan(part) for part in row.media]
-        turns, answer = self._turns(row, predicting)
-        if predicting or not self.token_loss or answer == len(turns):
+        is_prompt = self.takes == "prompts" and not predicting
+        turns, answer = self._turns(row, predicting or is_prompt)
+        if is_prompt:
+            sample = replace(self._prompt(row, media, True, self._thinking), row=row)
+            columns = {str(key): value for key, value in row.fields.items() if not _holds_pixels(value)}
+            sample.exchange = replace(self._exchange(row, media, True), columns=columns)
+        elif predicting or not self.token_loss or answer == len(turns):
             prompt_media = media[: len(Row(turns[:answer]).media)]
             ids, _, start = self.chat.encode(turns[:answer], row.tools, prompt_media, ask=True)
             sample = Sample(ids[:start], np.full(start, IGNORE), prompt_media, prompt_length=start, row=row)
@@ -67,21 +104,24 @@ class Encoder:
                 for turn in turns
                 if turn.role == "assistant" and (turn.weight or any(weight for _, weight in turn.openings))
             )
-            if not (sample.targets or self.token_loss and has_content):
+            if not (is_prompt or sample.targets or self.token_loss and has_content):
                 raise _nothing_to_learn(row, self.token_loss)
         return sample
 
     def to_answer(self, sample: Sample, predicting: bool, generation: Generation | None) -> Sample:
         """Adds what scores and predictions need: the question and answers as text, and with `generation` the prompt."""
-        row, prompt = sample.row, None
+        row, is_open = sample.row, predicting or self.takes == "prompts"
         if row is None:
             return sample
-        if generation:
-            turns, answer = self._turns(row, predicting)
-            media = sample.media[: len(Row(turns[:answer]).media)]
-            ids, _, _ = self.chat.encode(turns[:answer], row.tools, media, True, enable_thinking=generation.thinking)
-            prompt = (ids, media)
-        return replace(sample, exchange=self._exchange(row, sample.media, predicting), prompt=prompt)
+        prompt = self._prompt(row, sample.media, is_open, generation.thinking) if generation else None
+        return replace(sample, exchange=sample.exchange or self._exchange(row, sample.media, is_open), prompt=prompt)
+
+    def _prompt(self, row: Row, media: list[Media], is_open: bool, thinking: bool) -> Sample:
+        turns, answer = self._turns(row, is_open)
+        media = media[: len(Row(turns[:answer]).media)]
+        ids, _, start = self.chat.encode(turns[:answer], row.tools, media, True, enable_thinking=thinking)
+        opened = re.search(r"<think>\s*$", self.chat.tokenizer.decode(ids[start:])) if start < len(ids) else None
+        return Sample(ids, np.full(len(ids), IGNORE), media, prompt_length=start, opening=opened[0] if opened else "")
 
     def _exchange(self, row: Row, media: list[Media], predicting: bool) -> Exchange:
         answer = _answer_place(row, predicting)
@@ -156,7 +196,15 @@ def _nothing_to_learn(row: Row, token_loss: bool) -> RowError:
 
 
 def without_thinking(text: str) -> str:
-    return text.rpartition("</think>")[2].lstrip("\n") if "</think>" in text else text
+    """Reasoning that was cut off is no answer."""
+    if "</think>" in text:
+        return text.rpartition("</think>")[2].lstrip("\n")
+    return "" if text.lstrip().startswith("<think>") else text
+
+
+def _holds_pixels(value: Any) -> bool:
+    cells = value if isinstance(value, list) else [value]
+    return any(isinstance(cell, bytes | dict) and kind_of(cell) for cell in cells)
 
 
 def _answer_place(row: Row, predicting: bool) -> int:

@@ -17,11 +17,13 @@ import xxhash
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.parallel import in_chunks
 from vl_lightning.data.row import Image, Row, Video
-from vl_lightning.data.sample import Sample, SampleSource
+from vl_lightning.data.sample import Media, Sample, SampleSource
 from vl_lightning.errors import RowError, UserError
 from vl_lightning.files import atomic_folder, code_digest, digest, file_stamp, locked, read_json, remove, sampled_digest
 from vl_lightning.pack import IGNORE, Problem
 
+OPENINGS = tuple(64 << doublings for doublings in range(8))
+"""The lengths at which the openings of text are compared between rows."""
 MODALITIES = ("text", "image", "video")
 COLUMNS = np.dtype(
     [
@@ -37,6 +39,10 @@ COLUMNS = np.dtype(
         ("media_content", "u8"),
         ("question", "u8"),  # of all that comes before the last answer, whatever the model
         ("answer_tokens", "i4"),  # of the last answer, through its end token
+        ("other_tokens", "i4"),  # of the row's further variants
+        ("other_shared", "i4"),  # what those have in common with the first
+        ("longest", "i4"),  # of its variants
+        ("openings", "u4", len(OPENINGS)),  # of its first so many tokens; 0 where those hold media or labels
     ]
 )
 _ORIGINS = np.dtype([("row", "i8"), ("origin", "u8"), ("content", "u8")])
@@ -98,16 +104,16 @@ class _Scanner:
         for place, number in enumerate(numbers):
             try:
                 sample = self.source.sample(number)
-                for item in sample.media if self.deep else []:
+                for item in sample.all_media if self.deep else []:
                     if _hash(item.key) not in self._decoded:
                         item.load()
                         self._decoded.add(_hash(item.key))
             except RowError as error:
                 index.problems[number] = problem_of(error, self.source.where(number))
                 continue
-            names = [name for item in sample.media for name in item.origin.split("\n")]
+            names = [name for item in sample.all_media for name in item.origin.split("\n")]
             stamps = {name: file_stamp(name) for name in names if os.path.isabs(name)}
-            given = {item.origin: item.content for item in sample.media}
+            given = {item.origin: item.content for item in sample.all_media}
             for name in set(names).difference(contents):
                 contents[name] = _hash(sampled_digest(name) if stamps.get(name) else given.get(name) or name)
             origins += [(number, _hash(name), contents[name]) for name in names]
@@ -123,12 +129,13 @@ class _Scanner:
         index.origins = np.array(origins, _ORIGINS)
         return index, files
 
-    def _columns(self, sample: Sample, file_sizes: list[str], media_contents: str) -> tuple[int, ...]:
+    def _columns(self, sample: Sample, file_sizes: list[str], media_contents: str) -> tuple[object, ...]:
         ids, media = sample.input_ids, sample.media
         prefix_tokens = prefix_key = taken = 0
+        plain_text = first_label = int((sample.labels != IGNORE).argmax()) or len(ids)
         if media:
-            first_label = int((sample.labels != IGNORE).argmax()) or len(ids)
             positions, keys = self.frontend.media_positions(ids), []
+            plain_text = min(first_label, int(positions[0]))
             for item in media:
                 taken += self.frontend.tokens(item.grid)
                 if positions[taken - 1] < min(first_label, len(ids) - 1):
@@ -136,6 +143,9 @@ class _Scanner:
                     keys.append(item.key)
             prefix_key = _hash(repr(keys), ids[:prefix_tokens]) if prefix_tokens else 0
         weights = [] if sample.weights is None else [sample.weights]
+        others = [array for other in sample.others for array in (other.input_ids, other.labels)]
+        references = repr(sample.exchange.references) if sample.exchange else ""
+        taken += sum(self.frontend.tokens(item.grid) for other in sample.others for item in _new_media(sample, other))
         return (
             len(ids),
             sample.label_count,
@@ -145,13 +155,26 @@ class _Scanner:
             prefix_tokens,
             prefix_key,
             _hash("".join(item.key for item in media)) if media else 0,
-            _hash(repr((sample.targets, file_sizes)), ids, sample.labels, *weights),
+            _hash(repr((sample.targets, file_sizes)) + references, ids, sample.labels, *weights, *others),
             _hash(media_contents),
             _hash(media_contents + _question(sample.row))
             if sample.row
             else _hash(media_contents, ids[: sample.prompt_length]),
             int(np.count_nonzero(sample.labels[sample.prompt_length : -1] != IGNORE)),
+            sum(len(other.input_ids) for other in sample.others),
+            sum(0 if _new_media(sample, other) else _in_common(ids, other.input_ids) for other in sample.others),
+            max([len(ids), *(len(other.input_ids) for other in sample.others)]),
+            [_hash("", ids[:length]) >> 32 if length < plain_text else 0 for length in OPENINGS],
         )
+
+
+def _new_media(first: Sample, other: Sample) -> list[Media]:
+    return [item for item in other.media if all(item.key != known.key for known in first.media)]
+
+
+def _in_common(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
 
 
 def _question(row: Row) -> str:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+Takes = Literal["answers", "pairs", "prompts"]
+"""What an objective wants of a record: an answer to learn, a better and a worse one, or a question to sample for."""
+
 
 @dataclass(frozen=True)
 class Image:
@@ -84,6 +87,8 @@ class Row:
     """The record's keys that nothing read."""
     paths_tried: tuple[str, ...] = field(default=(), compare=False)
     """Where its media were looked for first, and not found."""
+    rejected: "Row | None" = None
+    """In a pair: the same chat with the worse answer."""
 
     @property
     def media(self) -> list[Image | Video]:

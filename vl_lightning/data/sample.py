@@ -53,8 +53,17 @@ class Sample:
     targets: dict[str, Any] = field(default_factory=dict)
     row: Row | None = None
     exchange: Exchange | None = None
-    prompt: tuple[np.ndarray, list[Media]] | None = None
-    """The ids that generation starts from, and the media among them."""
+    prompt: "Sample | None" = None
+    """What generation starts from."""
+    opening: str = ""
+    """Of a prompt: what the template has written of the answer, such as <think>."""
+    others: list["Sample"] = field(default_factory=list)
+    """The row's further variants, such as a pair's rejected side."""
+    variant: int = 0
+
+    @property
+    def all_media(self) -> list[Media]:
+        return [item for sample in (self, *self.others) for item in sample.media] if self.others else self.media
 
     @property
     def label_count(self) -> int:

@@ -108,8 +108,12 @@ class SourceOpener:
         settings = [reading, self.allow_urls, os.getcwd(), predicting and self.knows_captions]
         heads, guard = [head.target for head in encoder.heads.values()], self.guard if split == "train" else None
         sources: list[SampleSource] = []
+        wanted: dict[str, Any] = {
+            "takes": encoder.takes,
+            "columns": encoder.objective.columns if encoder.objective else (),
+        }
         for table in open_tables(source, _HUB_SPLITS[split], self.cache):
-            reader = RowReader(source, table.folder, self.allow_urls, heads, predicting, self.knows_captions)
+            reader = RowReader(source, table.folder, self.allow_urls, heads, predicting, self.knows_captions, **wanted)
             sources.append(ChatSource(table, reader, encoder, predicting, settings, guard))
         return sources
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from transformers import AutoProcessor, GenerationConfig, ProcessorMixin
 
+from vl_lightning.checkpoint.format import newest_whole, read_state, step_folder
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.errors import UserError, require
 from vl_lightning.export.card import write_card
@@ -14,10 +15,10 @@ from vl_lightning.export.merge_edits import adapter_tensors
 from vl_lightning.export.merge_files import list_tensors
 from vl_lightning.families.family import Family
 from vl_lightning.files import atomic_folder, digest, file_digest, locked, write_json
-from vl_lightning.model.generation import generation_arguments
+from vl_lightning.model.sampling import generation_arguments
 from vl_lightning.options import Generation, as_options
 from vl_lightning.run_folder import RunFolder
-from vl_lightning.tuning.adapter import HEADS, PEFT_CONFIG, TOKEN_ROWS, WEIGHTS, Adapter, write_description
+from vl_lightning.tuning.adapter import HEADS, OWN, PEFT_CONFIG, TOKEN_ROWS, WEIGHTS, Adapter, write_description
 from vl_lightning.tuning.spec import ModelSpec, model_folder
 
 _VLLM_DEFAULT_RANK = 16
@@ -27,8 +28,9 @@ def export(source: Path, out: Path, merge: bool = False, base: str | None = None
     """Writes `out` whole or not at all, and returns notes for the user."""
     source, out = source.expanduser(), out.expanduser().resolve()
     require(source.is_dir(), f"There is no folder {source}. Give a run, adapter or checkpoint folder.")
-    if not Adapter.is_at(source) and RunFolder(source).result.is_dir():
-        source = RunFolder(source).result
+    notes: list[str] = []
+    if not Adapter.is_at(source) and not (source / "config.json").is_file():
+        source, notes = _best_of(RunFolder(source))
     require(
         Adapter.is_at(source) or not (source / "config.json").is_file(),
         f"{source} is a whole model already; use it as it is.",
@@ -41,13 +43,25 @@ def export(source: Path, out: Path, merge: bool = False, base: str | None = None
         is_free = not out.exists() or out.is_dir() and not any(out.iterdir())
         require(is_free, f"{out} exists and is not an empty folder. Give a new folder, or remove it first.")
         with atomic_folder(out) as draft:
-            return write_result(spec, draft, merge)
+            return notes + write_result(spec, draft, merge)
     except UserError:
         raise
     except Exception as error:
         if not isinstance(error, OSError) and "(os error" not in str(error):  # tokenizers raises a bare Exception
             raise
         raise UserError(f"Cannot write {out}: {error}. Free some space, or give a folder elsewhere.") from error
+
+
+def _best_of(run: RunFolder) -> tuple[Path, list[str]]:
+    """The best checkpoint of a run that has watched a metric, else its result, else its newest checkpoint."""
+    newest, faults = newest_whole(run.checkpoints)
+    best = (read_state(newest)["callbacks"].get("Checkpointer") or {}).get("best") if newest else None
+    if best and best["step"] and (folder := step_folder(run.checkpoints, best["step"])).is_dir():
+        read_state(folder)
+        return folder, [*faults, f"Took the best checkpoint: {folder.name}, with {best['metric']} {best['value']:.4f}."]
+    if newest and not run.result.is_dir():
+        return newest, [*faults, f"The run has no result yet. Took its newest checkpoint, {newest.name}."]
+    return run.result if run.result.is_dir() else run.path, []
 
 
 def merged_base(spec: ModelSpec, folder: Path) -> ModelSpec:
@@ -78,7 +92,10 @@ def write_result(spec: ModelSpec, folder: Path, merge: bool) -> list[str]:
         list_tensors(adapter.folder / HEADS)  # a missing or cut file is not to be passed on
         shutil.copyfile(adapter.folder / HEADS, folder / HEADS)
         notes.append(f"transformers and vLLM ignore the task heads in {HEADS}; vl_lightning.load reads them.")
+    if (adapter.folder / OWN).is_file():
+        shutil.copyfile(adapter.folder / OWN, folder / OWN)
     if merge:
+        require(not spec.stored_quantization, f"{spec.name} is stored quantized. Merge into the full model: --base.")
         merge_into(spec, folder)
         write_description(folder, replace(description, base="", base_fingerprint="", config_overrides={}))
         if description.quantization:

@@ -4,12 +4,16 @@ import logging
 import os
 import shutil
 import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from queue import Queue
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub import HfApi
+from huggingface_hub.errors import EntryNotFoundError
 
 from vl_lightning.options import Hub
 
@@ -21,7 +25,7 @@ class Uploader:
 
     def __init__(self, options: Hub) -> None:
         self.options = options
-        self._queue: Queue[tuple[Path, TemporaryDirectory[str], str]] | None = None
+        self._queue: Queue[tuple[Path, Callable[[], None]]] | None = None
         self._failed = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -36,11 +40,19 @@ class Uploader:
         except OSError as error:
             self._fail(folder, error)
             return
+        self._add(folder, partial(self._upload, snapshot, path_in_repo))
+
+    def remove(self, folder: Path, path_in_repo: str) -> None:
+        """Takes a folder that was pushed out of the repository again."""
+        if self.options.repo_id:
+            self._add(folder, partial(self._delete, path_in_repo))
+
+    def _add(self, folder: Path, job: Callable[[], None]) -> None:
         if self._queue is None:
             self._queue = Queue()
             # A daemon, so that an interrupted or preempted job does not wait for its uploads.
             threading.Thread(target=self._work, args=(self._queue,), name="hub-upload", daemon=True).start()
-        self._queue.put((folder, snapshot, path_in_repo))
+        self._queue.put((folder, job))
 
     def wait(self) -> bool:
         """Blocks until every push has ended, and says whether all succeeded."""
@@ -48,22 +60,29 @@ class Uploader:
             self._queue.join()
         return not self._failed
 
-    def _work(self, queue: "Queue[tuple[Path, TemporaryDirectory[str], str]]") -> None:
+    def _work(self, queue: "Queue[tuple[Path, Callable[[], None]]]") -> None:
         while True:
-            folder, snapshot, path_in_repo = queue.get()
+            folder, job = queue.get()
             try:
-                with snapshot as files:
-                    self._upload(files, path_in_repo)
+                job()
             except Exception as error:  # the client raises its HTTP library's errors beside its own
                 self._fail(folder, error)
             finally:
                 queue.task_done()
 
-    def _upload(self, files: str, path_in_repo: str) -> None:
-        api = HfApi()
-        repo = api.create_repo(str(self.options.repo_id), private=self.options.private, exist_ok=True)
-        message = f"Upload {path_in_repo or 'the result'}"
-        api.upload_folder(repo_id=repo.repo_id, folder_path=files, path_in_repo=path_in_repo, commit_message=message)
+    def _upload(self, snapshot: "TemporaryDirectory[str]", path_in_repo: str) -> None:
+        with snapshot as files:
+            message = f"Upload {path_in_repo or 'the result'}"
+            HfApi().upload_folder(
+                repo_id=self._repository(), folder_path=files, path_in_repo=path_in_repo, commit_message=message
+            )
+
+    def _delete(self, path_in_repo: str) -> None:
+        with suppress(EntryNotFoundError):  # it was saved before the pushes began
+            HfApi().delete_folder(path_in_repo, self._repository(), commit_message=f"Remove {path_in_repo}")
+
+    def _repository(self) -> str:
+        return HfApi().create_repo(str(self.options.repo_id), private=self.options.private, exist_ok=True).repo_id
 
     def _fail(self, folder: Path, error: Exception) -> None:
         self._failed = True

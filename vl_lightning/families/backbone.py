@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
-from vl_lightning.pack import Grid, Pack, PackedMedia
+from vl_lightning.pack import Grid, Pack
 
 OUTPUT_MATRIX = "lm_head"
 
@@ -21,6 +21,41 @@ class PackPass:
     pack: Pack
     deeper_features: list[Tensor]
     """(media tokens, hidden) for each level of the features but the first."""
+    kept: "Kept | None" = None
+    """Given before sampling, for the layers to fill."""
+    derived: dict[str, Any] = field(default_factory=dict)
+    """What the first layer has worked out from the pack, for the others."""
+
+
+@dataclass
+class Kept:
+    """What the tokens after a prompt need of it, by layer."""
+
+    keys_and_values: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """(L, heads, size) each."""
+    states: dict[int, tuple[Tensor, ...]] = field(default_factory=dict)
+    """Of recurrent layers: (rows, ...) each."""
+
+
+class TokenPass(Protocol):
+    """One further token of each sample. It travels down to every layer as the keyword argument `token_pass`."""
+
+    states: dict[int, tuple[Tensor, ...]]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """(samples, heads, size) each -> the same."""
+
+
+Stage = TypeVar("Stage", bound=Callable[..., Any])
+
+
+class Fuse(Protocol):
+    def __call__(self, stage: Stage) -> Stage:
+        """Compiles a function of a block and of tensors whose first axis may have any length."""
+
+
+Staged = Callable[..., Tensor]
+"""A block's forward pass as (fuse, block, seed for dropout, the arguments of the stock block)."""
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *settings: Any) -> None:
@@ -61,12 +96,27 @@ class Backbone(ABC):
         """The rest of `features`, from the mergers' inputs on."""
 
     @abstractmethod
-    def hidden(self, embeddings: Tensor, pack_pass: PackPass) -> Tensor:
-        """(1, L, hidden) -> the language model's final states, (1, L, hidden)."""
+    def hidden(self, embeddings: Tensor, positions: Tensor, **passing: PackPass | TokenPass) -> Tensor:
+        """(1, L, hidden) and (axes, L) -> the language model's final states, (1, L, hidden)."""
 
-    @abstractmethod
-    def generation_inputs(self, input_ids: Tensor, media: list[PackedMedia], features: list[Tensor]) -> dict[str, Any]:
-        """The arguments of `generate` for media in the order of their tokens, each (levels, tokens, hidden)."""
+    def padded_hidden(
+        self, embeddings: Tensor, input_ids: Tensor, positions: Tensor, mask: Tensor, cache: Cache
+    ) -> Tensor:
+        """Likewise for rows that are padded on the left. Only a family without `packs_attention` needs it."""
+        raise NotImplementedError
+
+    def staged(self, block: nn.Module) -> Staged | None:
+        """The block in a form that compiles. None if there is none."""
+        return None
+
+    def state_values(self) -> int:
+        """The size of one sample's recurrent states, in all layers."""
+        return 0
+
+    def feature_width(self, merged: bool) -> int:
+        """Of what `features` gives."""
+        linears = [module for module in self.mergers[0].modules() if isinstance(module, nn.Linear)]
+        return self.language.config.hidden_size if merged else linears[0].in_features
 
     def idle_modules(self) -> set[nn.Module]:
         """Those that get no gradient."""
@@ -76,8 +126,8 @@ class Backbone(ABC):
         """The first output of each is its logits."""
         return []
 
-    def kept_values(self, block: nn.Module) -> int:
-        """What a block keeps for backward besides that of its linear layers, for each token."""
+    def kept_bytes(self, block: nn.Module, value_bytes: int) -> int:
+        """What a block's experts and recurrence keep for backward, for each token."""
         return 0
 
     @property

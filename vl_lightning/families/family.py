@@ -13,6 +13,8 @@ from vl_lightning.families.backbone import Backbone
 class Family(ABC):
     vision_modules: tuple[str, ...]
     """The tower and its mergers by name. They are never quantized."""
+    needs_transformers: str | None = None
+    """A release that has it, if the oldest that we run on does not."""
     moe = False
     shares_prefixes = True
     prefix_cost = 0.125

@@ -5,7 +5,7 @@ from typing import Any
 
 from vl_lightning.data.encoding import without_thinking
 from vl_lightning.families.box_parsing import parse_boxes
-from vl_lightning.pack import Exchange
+from vl_lightning.pack import Exchange, Generated
 
 
 def boxes_in_pixels(text: str, exchange: Exchange) -> list[dict[str, Any]]:
@@ -19,16 +19,13 @@ def boxes_in_pixels(text: str, exchange: Exchange) -> list[dict[str, Any]]:
     ]
 
 
-def prediction_record(
-    exchange: Exchange, generated: tuple[str, bool] | None, of_heads: Mapping[str, Any]
-) -> dict[str, Any]:
-    """`generated` is the answer, and whether it was cut off."""
-    answer, truncated = generated or (None, False)
+def prediction_record(exchange: Exchange, generated: Generated | None, of_heads: Mapping[str, Any]) -> dict[str, Any]:
+    answer = generated.text if generated else None
     record: dict[str, Any] = {"prediction": answer and without_thinking(answer)}
-    if truncated:
+    if generated and generated.truncated:
         record["truncated"] = True
     if answer and answer != record["prediction"]:
-        record["reasoning"] = answer.rpartition("</think>")[0].removeprefix("<think>").strip()
+        record["reasoning"] = answer.rsplit("</think>", 1)[0].lstrip().removeprefix("<think>").strip()
     if boxes := boxes_in_pixels(record["prediction"] or "", exchange):
         record["boxes"] = boxes
     return record | ({"heads": dict(of_heads)} if of_heads else {})

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from vl_lightning.errors import did_you_mean, require
 from vl_lightning.families.box_parsing import parse_boxes
-from vl_lightning.metrics import f1, overlap, text
+from vl_lightning.metrics import f1, graded, overlap, text
 from vl_lightning.metrics.parsing import Span, parse_spans
 
 if TYPE_CHECKING:
@@ -45,12 +45,19 @@ def _cer(answer: Answer) -> Share:
     return text.character_errors(answer.prediction, answer.references) if answer.references else None
 
 
-def _boxes(answer: Answer, threshold: float = 0.5) -> Share:
+def _graded(score: Callable[[str, Sequence[str]], float | None], answer: Answer) -> Share:
+    prediction, *references = map(graded.final_answer, (answer.prediction, *answer.references))
+    value = score(prediction, references)
+    return None if value is None else (value, 1)
+
+
+def _boxes(answer: Answer, threshold: float | None = 0.5) -> Share:
     predicted, *references = (
         [box.values for box in parse_boxes(written) if len(box.values) == 4]
         for written in (answer.prediction, *answer.references)
     )
-    scores = [overlap.box_accuracy(predicted, expected, threshold) for expected in references if expected]
+    score = graded.mean_iou if threshold is None else partial(overlap.box_accuracy, threshold=threshold)
+    scores = [score(predicted, expected) for expected in references if expected]
     return (max(scores), 1) if scores else None
 
 
@@ -80,6 +87,9 @@ _PLAIN: dict[str, Metric] = {
     "box_f1": partial(_best_counts, f1.box_counts, threshold=0.5),
     "json_f1": partial(_best_counts, f1.json_counts),
     "miou": _spans,
+    "box_iou": partial(_boxes, threshold=None),
+    "number": partial(_graded, graded.same_number),
+    "choice": partial(_graded, graded.same_choice),
 }
 _AT_THRESHOLD: dict[str, Callable[..., Share | f1.Counts]] = {
     "box_accuracy": _boxes,

@@ -1,8 +1,9 @@
 """Attention over a pack: each segment sees its shared prefix and itself. No L x L mask exists."""
 
+import inspect
 from functools import lru_cache
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,12 +16,15 @@ from vl_lightning.pack import Visibility
 
 _NAME = "vl_lightning_packed"
 _QUERY_BLOCK = 256
+# FlashAttention takes fewer key heads in any case. Newer releases of torch want to be told.
+_FEWER_KEY_HEADS: dict[str, Any] = dict.fromkeys({"enable_gqa"} & set(inspect.signature(varlen_attn).parameters), True)
 
 
 def register_packed_attention() -> str:
     """Returns its name among transformers' attention implementations."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and nearly every pack has one
     AttentionInterface.register(_NAME, _attention)
-    AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])  # for padded generation
+    AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])  # for calls without a pack
     return _NAME
 
 
@@ -31,12 +35,16 @@ def _attention(
     if "picture_bounds" in kwargs:
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
         return picture_attention(query, key, value, kwargs["picture_bounds"], kwargs["scaling"])[None], None
-    pack_pass: PackPass | None = kwargs.pop("pack_pass", None)
-    if pack_pass is None:
+    if not kwargs.keys() & {"pack_pass", "token_pass"}:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **kwargs)
     # The norms and rotation before this point may have promoted queries and keys to fp32.
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
     scale, dropout = kwargs["scaling"], kwargs.get("dropout", 0.0)
+    if "token_pass" in kwargs:
+        return kwargs["token_pass"].attend(module.layer_idx, query, key, value, scale)[None], None
+    pack_pass: PackPass = kwargs["pack_pass"]
+    if pack_pass.kept:
+        pack_pass.kept.keys_and_values[cast(int, module.layer_idx)] = key, value
     return packed_attention(query, key, value, pack_pass.pack.visibility, scale, dropout)[None], None
 
 
@@ -51,7 +59,7 @@ def packed_attention(
     if has_varlen_kernel(query) and not dropout:
         # FlashAttention aligns its causal mask at the bottom right, which is what a shared prefix needs.
         bounds = (visibility.own_bounds, visibility.row_bounds, max(own), max(rows))
-        return varlen_attn(query, key, value, *bounds, scale=scale, window_size=(-1, 0), enable_gqa=True)  # type: ignore[return-value]
+        return varlen_attn(query, key, value, *bounds, scale=scale, window_size=(-1, 0), **_FEWER_KEY_HEADS)  # type: ignore[return-value]
     outputs = []
     for states in zip(query.split(own), key.split(rows), value.split(rows), strict=True):
         outputs += _row_attention(*(state.transpose(0, 1)[None] for state in states), scale=scale, dropout_p=dropout)
@@ -64,7 +72,9 @@ def picture_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
     lengths = bounds.diff().tolist()
     if has_varlen_kernel(query):
         starts = bounds.to(query.device, torch.int32, non_blocking=True)
-        return varlen_attn(query, key, value, starts, starts, max(lengths), max(lengths), scale=scale)  # type: ignore[return-value]
+        most = max(lengths)
+        # This window hides nothing. With none, torch would choose cuDNN, whatever `enable_cudnn_sdp` says.
+        return varlen_attn(query, key, value, starts, starts, most, most, scale=scale, window_size=(most, most))  # type: ignore[return-value]
     runs = [(length, length * len(list(same))) for length, same in groupby(lengths)]  # equal neighbours form a batch
     outputs = []
     for (length, _), *states in zip(

@@ -22,7 +22,7 @@ def make_lean(backbone: Backbone) -> None:
     """Call it once LoRA is in place and the trainable parameters are chosen."""
     for block in backbone.blocks:
         for name, module in block.named_modules():
-            if type(module) is LoraLinear and _is_plain(module):
+            if type(module) is LoraLinear and is_plain_lora(module):
                 wrap_forward(module, _lora, module)
             elif hasattr(module, "gate_proj") and "SiLU" in type(module.act_fn).__name__:
                 module.forward = partial(_gated_mlp, module)
@@ -42,14 +42,14 @@ def _with_formula(output: Tensor, function: Callable[..., Tensor], *inputs: Tens
     return output
 
 
-def _is_plain(layer: LoraLinear) -> bool:
+def is_plain_lora(layer: LoraLinear) -> bool:
     frozen = not any(parameter.requires_grad for parameter in layer.base_layer.parameters())
     no_dropout = all(isinstance(dropout, nn.Identity) for dropout in layer.lora_dropout.values())
     return type(layer.base_layer) is nn.Linear and frozen and no_dropout and not layer.lora_variant
 
 
 def _lora(layer: LoraLinear, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
-    if not torch.is_grad_enabled() or layer.disable_adapters or layer.merged:
+    if layer.disable_adapters or layer.merged:
         return forward(x)
     [name] = layer.active_adapters
     function, inputs = getattr(x, "formula", (None, (x,)))
@@ -58,7 +58,10 @@ def _lora(layer: LoraLinear, forward: Callable[..., Tensor], x: Tensor) -> Tenso
     with torch.no_grad():
         flat = x.reshape(-1, x.shape[-1]).to(dtype)
         low = flat @ a.to(dtype).T  # (tokens, r)
-    output = _LoraLinear.apply(x, weight, a, b, low, scale, function, *(tensor.detach() for tensor in inputs))
+    if torch.is_grad_enabled():
+        output = _LoraLinear.apply(x, weight, a, b, low, scale, function, *(tensor.detach() for tensor in inputs))
+    else:
+        output = low.new_empty(*x.shape[:-1], len(weight))
     # Recomputation stops at a block's last saved tensor, so it never does this for the block's last projection.
     with torch.no_grad():
         rows = output.detach().view(len(flat), len(weight))

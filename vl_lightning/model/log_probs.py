@@ -19,12 +19,18 @@ class LogProbs(nn.Module):
         self.weight = weight
 
     def forward(
-        self, hidden: Tensor, labels: Tensor, rows: Tensor | None = None, row_ids: Tensor | None = None
+        self,
+        hidden: Tensor,
+        labels: Tensor,
+        rows: Tensor | None = None,
+        row_ids: Tensor | None = None,
+        temperature: float = 1.0,
     ) -> tuple[Tensor, Tensor]:
         """(labels, hidden) -> each label's log-probability, and 1 where it is the top guess. Both are fp32.
 
         `rows` take the place of the matrix's rows `row_ids`.
         """
+        hidden = hidden if temperature == 1 else hidden / temperature
         return _LogProbs.apply(hidden, self.weight, rows, row_ids, labels, torch.is_grad_enabled())
 
 

@@ -1,59 +1,124 @@
-"""Chooses how many blocks recompute their activations in backward."""
+"""What training and sampling need of a device's memory, by estimates that err high."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from vl_lightning.families.backbone import Backbone
+from vl_lightning.model.lean import compute_dtype, is_plain_lora
 from vl_lightning.model.log_probs import CHUNK_LOGITS
-from vl_lightning.model.network import Network, full_shape
+from vl_lightning.pack import Pack
 
-_USABLE = 0.8  # of free memory; the rest is for fragmentation and kernels' workspace
+USABLE = 0.8  # of free memory; the rest is for fragmentation and kernels' workspace
 
 
-def free_bytes(device: torch.device, processes_on_host: int) -> int:
+def full_shape(tensor: Tensor) -> torch.Size:
+    """ZeRO-3 empties a parameter, and keeps its shape aside."""
+    return getattr(tensor, "ds_shape", tensor.shape)
+
+
+def count_values(module: nn.Module, trained: bool) -> int:
+    return sum(math.prod(full_shape(item)) for item in module.parameters() if item.requires_grad == trained)
+
+
+def free_bytes(device: torch.device, processes_on_host: int = 1) -> int:
     if device.type == "cuda":
-        return (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + spare
     return psutil.virtual_memory().available // processes_on_host
 
 
-def blocks_to_recompute(network: Network, tokens: int, patches: int, value_bytes: int, shards: int, free: int) -> int:
-    """The fewest blocks, counted from the first, that let the heaviest pack fit by an estimate that errs high."""
-    backbone, config = network.backbone, network.model.config.text_config
-    vision = [] if network.tower.is_frozen else [patches * _kept_values(block) for block in backbone.tower_blocks]
-    language = [tokens * (_kept_values(layer) + backbone.kept_values(layer)) for layer in backbone.language.layers]
-    costs = [value_bytes * values for values in (*vision, *language)]
-    trainable = sum(math.prod(full_shape(tensor)) for tensor in network.parameters() if tensor.requires_grad)
+@dataclass
+class Activations:
+    """Of the heaviest pack, in bytes."""
+
+    blocks: dict[nn.Module, int]
+    """What each block that gets a gradient keeps for backward, in the order in which they are recomputed."""
+    inputs: list[int]
+    """What each keeps when it is recomputed."""
+    beside: int
+    """A chunk of logits, and one block at work with its gradients."""
+
+    def total(self, recomputed: int) -> int:
+        return self.beside + sum(self.inputs[:recomputed]) + sum(list(self.blocks.values())[recomputed:])
+
+    def fewest_to_recompute(self, room: float) -> int:
+        return next((count for count in range(len(self.blocks)) if self.total(count) <= room), len(self.blocks))
+
+
+def activations(backbone: Backbone, tokens: int, patches: int, value_bytes: int, quantized: bool) -> Activations:
+    config, layers = backbone.model.config.text_config, list(backbone.language.layers)
+    tower_trains = any(item.requires_grad and part == "vision" for item, part in backbone.parameter_parts().items())
+    lengths = dict.fromkeys(backbone.tower_blocks, patches) | dict.fromkeys(layers, tokens)
+    costs = {block: kept_bytes(backbone, block, length, value_bytes, quantized) for block, length in lengths.items()}
+    blocks = {block: costs[block] for block in (costs if tower_trains else layers)}
+    inputs = [lengths[block] * value_bytes * _linears(block)[0].in_features for block in blocks]
     logits = min(CHUNK_LOGITS, tokens * config.vocab_size)
-    block_inputs = value_bytes * tokens * config.hidden_size * len(costs)
-    # Gradients and two moments in fp32, a chunk of logits, and one block at work with its gradients.
-    room = _USABLE * free - 12 * trainable / shards - 8 * logits - block_inputs - 2 * max(costs)
-    return next((count for count in range(len(costs)) if sum(costs[count:]) <= room), len(costs))
+    return Activations(blocks, inputs, 12 * logits + 2 * max(costs.values()))
 
 
-def recomputable_blocks(network: Network) -> list[nn.Module]:
-    return list(network.backbone.language.layers) if network.tower.is_frozen else network.backbone.blocks
+def kept_bytes(backbone: Backbone, block: Any, tokens: int, value_bytes: int, quantized: bool = False) -> int:
+    """What one block keeps for backward."""
+    linears, in_tower = _linears(block), block in backbone.tower_blocks
+    width = linears[0].in_features if in_tower else backbone.language.config.hidden_size
+    norms = [module for module in block.modules() if "Norm" in type(module).__name__]
+    is_lean = not in_tower and not any(norm.weight.requires_grad for norm in norms)
+    # The projections' outputs, the attention's inputs and output, and what the norms keep: in fp32 unless lean.
+    per_token = value_bytes * sum(layer.out_features for layer in linears)
+    if hasattr(block, "self_attn") or in_tower:
+        per_token += value_bytes * 4 * width
+    per_token += 0 if is_lean else 6 * len(norms) * width
+    per_token += backbone.kept_bytes(block, value_bytes)
+    fixed = 0
+    for layer in linears:
+        ins, outs = layer.in_features, layer.out_features
+        if hasattr(layer, "lora_A"):
+            rank = sum(layer.r.values())
+            per_token += value_bytes * rank
+            fixed += value_bytes * rank * (ins + outs)
+            if quantized or not is_plain_lora(layer):
+                has_dropout = any(isinstance(dropout, nn.Dropout) for dropout in layer.lora_dropout.values())
+                per_token += ins * (value_bytes + 4 * has_dropout) + bool(layer.lora_variant) * outs * 2 * 4
+            elif in_tower:
+                per_token += value_bytes * ins
+        elif layer.weight.requires_grad:
+            per_token += value_bytes * ins
+            fixed += value_bytes * ins * outs * (value_bytes < 4)  # autocast's copy
+    for module in block.modules():
+        if hasattr(module, "parameter_name"):  # PEFT merges LoRA into a copy of all experts, and keeps the update too
+            fixed += value_bytes * math.prod(full_shape(module.get_param()))
+    return tokens * per_token + fixed
 
 
-def recompute_first(network: Network, count: int) -> None:
-    # Reentrant checkpointing would leave vision LoRA without gradient.
-    network.model.activation_checkpointing_enable({"use_reentrant": False})
-    network.model.disable_input_require_grads()
-    chosen = recomputable_blocks(network)[:count]
-    for block in network.backbone.blocks:
-        block.gradient_checkpointing = block in chosen  # type: ignore[assignment]
-
-
-def _kept_values(block: nn.Module) -> int:
-    """Values that its linear layers keep for backward, for each token."""
-    linears = [
-        module for name, module in block.named_modules() if isinstance(module, nn.Linear) and "lora_" not in name
+def _linears(block: nn.Module) -> list[Any]:
+    """With their LoRA, if they have any."""
+    found = [
+        (name, module)
+        for name, module in block.named_modules()
+        if isinstance(getattr(module, "base_layer", module), nn.Linear)
     ]
-    values = sum(linear.in_features + linear.out_features for linear in linears)
-    is_lean = any(hasattr(module, "lora_A") and "forward" in vars(module) for module in block.modules())
-    return values if is_lean else 3 * values  # stock LoRA keeps an fp32 input, and dropout its mask
+    return [module for name, module in found if "lora_" not in name and not name.endswith("base_layer")]
+
+
+def sampling_bytes(backbone: Backbone, tokens: int, samples: int, steps: int, value_bytes: int) -> int:
+    """For prompts of this many tokens in all. Padding may double their keys and values."""
+    config = backbone.model.config.text_config
+    attentions = [layer.self_attn for layer in backbone.language.layers if hasattr(layer, "self_attn")]
+    per_token = value_bytes * sum(2 * attention.k_proj.out_features for attention in attentions)
+    return per_token * (3 * tokens + samples * steps) + samples * 4 * (backbone.state_values() + 8 * config.vocab_size)
+
+
+def packs_to_sample_at_once(backbone: Backbone, packs: Sequence[Pack], copies: int, steps: int) -> int:
+    if not backbone.packs_attention:
+        return 1
+    value_bytes = compute_dtype(backbone.language.embed_tokens.weight).itemsize
+    most = max(
+        sampling_bytes(backbone, len(pack.input_ids), copies * len(pack.visibility.segments), steps, value_bytes)
+        for pack in packs
+    )
+    return max(1, int(USABLE / 2 * free_bytes(packs[0].input_ids.device) / most))

@@ -1,6 +1,6 @@
-"""Pack -> hidden states -> log-probabilities, the heads' results, and answers."""
+"""Pack -> hidden states -> log-probabilities and the heads' results; or prompts -> samples."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +13,16 @@ from vl_lightning.families.family import Family
 from vl_lightning.heads.base import Head
 from vl_lightning.heads.runner import Heads
 from vl_lightning.model.attention import register_packed_attention
-from vl_lightning.model.generation import Answerer, Generated
+from vl_lightning.model.blocks import Blocks
+from vl_lightning.model.decoding import Prompts
 from vl_lightning.model.last_layer import LastLayerPruning
 from vl_lightning.model.lean import make_lean
 from vl_lightning.model.log_probs import LogProbs
+from vl_lightning.model.memory import packs_to_sample_at_once
+from vl_lightning.model.sampling import Request, draw
 from vl_lightning.model.token_rows import TokenRows, replace_rows
 from vl_lightning.model.tower import Tower
-from vl_lightning.pack import Pack, Visibility
+from vl_lightning.pack import Generated, Pack, Visibility
 
 
 class Outputs(NamedTuple):
@@ -30,7 +33,7 @@ class Outputs(NamedTuple):
     head_losses: dict[str, Tensor]  # (rows,) each
     router_losses: Tensor | None  # (rows,)
     head_predictions: dict[str, list[Any]]
-    answers: list[Generated] | None
+    hidden: Tensor  # (L, hidden): the final states, which are right at `pack.read_positions`
 
 
 class Network(nn.Module):
@@ -53,11 +56,13 @@ class Network(nn.Module):
         self.input_rows, self.output_rows = input_rows, output_rows
         self.tower = Tower(self.backbone, family.frontend(model.config), sharded)
         self._router_logits: list[Tensor] | None = None
+        self.blocks = Blocks(self.backbone)
         make_lean(self.backbone)
         self.backbone.accept_packs(register_packed_attention())
         if input_rows:
             replace_rows(model, input_rows, output_rows)
-        if not router_loss:
+        self.prunes_last_layer = not router_loss
+        if self.prunes_last_layer:
             LastLayerPruning(self.backbone)
         for router in self.backbone.routers() if router_loss else []:
             wrap_forward(router, self._record_router)
@@ -67,18 +72,14 @@ class Network(nn.Module):
         *,
         pack: Pack,
         cache: FeatureCache | None = None,
-        losses: bool = True,
         predict: bool = False,
-        answerer: Answerer | None = None,
+        temperature: float = 1.0,
+        keep: bool = False,
     ) -> Outputs:
-        """Without `losses`, the language model runs over the pack only if a head needs it."""
-        features = self.tower(pack, cache)
-        answers = answerer(self.backbone, pack, pack.prompts, features) if answerer and pack.prompts else None
-        if not losses and not self.heads:
-            return Outputs(torch.empty(0), torch.empty(0), {}, None, {}, answers)
-
+        """With `keep`, the pack gets its vision features, for a later pass."""
+        embeddings, deeper = self._embedded(pack, self.tower(pack, cache, keep))
         self._router_logits = []
-        hidden = self._hidden_states(pack, features)  # (L, hidden)
+        hidden = self.backbone.hidden(embeddings, pack.positions, pack_pass=PackPass(pack, deeper))[0]  # (L, hidden)
         router_logits, self._router_logits = self._router_logits, None
         router_losses = None
         if router_logits:
@@ -86,19 +87,42 @@ class Network(nn.Module):
             router_losses = _balancing_losses(router_logits, pack.visibility, top_k)[: len(pack.rows)]
 
         new_rows = (self.output_rows(), self.output_rows.ids) if self.output_rows else ()
-        log_probs, correct = self.log_probs(hidden.index_select(0, pack.label_positions), pack.label_ids, *new_rows)
+        before_labels = hidden.index_select(0, pack.label_positions)
+        log_probs, correct = self.log_probs(before_labels, pack.label_ids, *new_rows, temperature=temperature)
         head_losses, predictions = {}, {}
         if self.heads:
             padded_losses, predictions = self.heads(hidden, rows=pack.rows, predict=predict)
             head_losses = dict(zip(self.heads, padded_losses[:, :-1], strict=True))
-        return Outputs(log_probs, correct, head_losses, router_losses, predictions, answers)
+        return Outputs(log_probs, correct, head_losses, router_losses, predictions, hidden)
 
-    def _hidden_states(self, pack: Pack, features: Tensor | None) -> Tensor:
+    @torch.no_grad()
+    def sample(
+        self, packs: Sequence[Pack], cache: FeatureCache | None, request: Request, keep: bool
+    ) -> list[list[list[Generated]]]:
+        """By pack, row (in the order of their `place`s) and copy. With `keep`, the packs get their vision features."""
+        asked = [pack.prompts or pack for pack in packs]
+        at_once = packs_to_sample_at_once(self.backbone, asked, request.copies, request.options.max_new_tokens)
+        at_once = min(request.all_ranks(at_once)) if request.all_ranks else at_once
+        results = []
+        for first in range(0, len(packs), at_once):
+            prompts, seeds = [], list[int | None]()
+            for pack, prompt, own in list(zip(packs, asked, request.seeds, strict=True))[first : first + at_once]:
+                prompts.append(Prompts(prompt, *self._embedded(prompt, self.tower(pack, cache, keep))))
+                seeds += [own[row.place] for row in prompt.rows] or [None]
+            drawn = iter(draw(self.backbone, prompts, seeds, request))
+            for prompt, _, _ in prompts:
+                groups = [[next(drawn) for _ in range(request.copies)] for _ in prompt.visibility.segments]
+                by_place = {row.place: group for row, group in zip(prompt.rows, groups, strict=False)}
+                results.append([by_place[place] for place in sorted(by_place)])
+        return results
+
+    def _embedded(self, pack: Pack, features: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        """(1, L, hidden), and the features that go into later layers."""
         embeddings, deeper = self.backbone.language.embed_tokens(pack.input_ids[None]), []
         if features is not None:
             first, *deeper = features.index_select(1, pack.media_sources)
             embeddings = embeddings.index_copy(1, pack.media_positions, first[None].to(embeddings.dtype))
-        return self.backbone.hidden(embeddings, PackPass(pack, deeper))[0]
+        return embeddings, deeper
 
     def _record_router(self, forward: Callable[..., Any], *args: Any) -> Any:
         output = forward(*args)
@@ -114,8 +138,3 @@ def _balancing_losses(router_logits: list[Tensor], visibility: Visibility, top_k
     both = torch.stack([probabilities.mean(dim=0), chosen.mean(dim=0)], dim=1)[visibility.visible]
     means = torch.stack([row.mean(dim=0) for row in both.split(visibility.row_lengths)])  # (rows, 2, experts)
     return (means[:, 0] * means[:, 1]).sum(dim=-1) * probabilities.shape[-1]
-
-
-def full_shape(tensor: Tensor) -> torch.Size:
-    """ZeRO-3 empties a parameter, and keeps its shape aside."""
-    return getattr(tensor, "ds_shape", tensor.shape)

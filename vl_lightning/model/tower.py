@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import xxhash
@@ -11,7 +12,7 @@ from vl_lightning.batching.feature_cache import FeatureCache
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.families.backbone import Backbone
 from vl_lightning.files import digest
-from vl_lightning.pack import Grid, Pack, normalize
+from vl_lightning.pack import Grid, Pack, normalize, upload
 
 
 class Tower:
@@ -21,10 +22,18 @@ class Tower:
         self.backbone, self.frontend, self.sharded = backbone, frontend, sharded
         trained = {part for parameter, part in backbone.parameter_parts().items() if parameter.requires_grad}
         self.is_frozen, self.mergers_train = "vision" not in trained, "merger" in trained
+        self._in_fp32 = False
 
-    def __call__(self, pack: Pack, cache: FeatureCache | None) -> Tensor | None:
-        """(levels, tokens of pack.media, hidden)."""
-        merged = cache is None or not self.mergers_train  # otherwise the cache holds the mergers' inputs
+    def use_fp32(self) -> None:
+        """For fp16, in which the late blocks of some published towers overflow."""
+        self._in_fp32 = True
+        for parameter, part in self.backbone.parameter_parts().items():
+            if part in ("vision", "merger"):
+                parameter.data = parameter.data.float()
+
+    def __call__(self, pack: Pack, cache: FeatureCache | None, keep: bool = False) -> Tensor | None:
+        """(levels, tokens of pack.media, hidden). With `keep`, the pack gets the features in place of its pixels."""
+        merged = not (self.is_frozen and self.mergers_train)  # otherwise the mergers' inputs are cached
         device = pack.input_ids.device
         features = {item.key: item.features for item in pack.media if item.features is not None}
         decoded = [item for item in pack.media if item.features is None]
@@ -36,15 +45,13 @@ class Tower:
                 missing.append(item)
                 pixels.append(patches)
             else:
-                features[item.key] = found.to(device)
+                features[item.key] = upload(found, device)
         blank = []
         if missing:
             fresh = self._run(normalize(torch.cat(pixels), pack.pixel_stats), [item.grid for item in missing], merged)
-            if not cache:
-                return fresh
             keys, tokens = [item.key for item in missing], [item.tokens for item in missing]
             features |= zip(keys, fresh.split(tokens, dim=1), strict=True)
-            if not cache.is_full:
+            if cache and not cache.is_full:
                 for key, stored in zip(keys, fresh.cpu().split(tokens, dim=1), strict=True):
                     cache.put(key, stored)
         elif self.sharded or not features and (self.mergers_train or not self.is_frozen):
@@ -52,10 +59,15 @@ class Tower:
             side = self.frontend.merge
             patches = torch.zeros(side * side, self.frontend.patch_values, device=device)
             blank.append(self._run(patches, [(1, side, side)], merged))
+        if keep:
+            pack.pixels = None
+            for item in pack.media:
+                item.features = features[item.key]
         if not features and not blank:
             return None
         joined = torch.cat([*(features[item.key] for item in pack.media), *blank], dim=1)
-        return joined if merged else self.backbone.merge(joined)
+        with self._precision(device):
+            return joined if merged else self.backbone.merge(joined)
 
     def fingerprint(self, gather: Callable[[Tensor], Tensor]) -> str:
         """Of the config and weights that make the cached features."""
@@ -69,5 +81,8 @@ class Tower:
 
     def _run(self, patches: Tensor, grids: list[Grid], merged: bool) -> Tensor:
         learns = not self.is_frozen or self.mergers_train and merged
-        with torch.set_grad_enabled(torch.is_grad_enabled() and learns):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and learns), self._precision(patches.device):
             return self.backbone.features(patches, grids, merged)
+
+    def _precision(self, device: torch.device) -> AbstractContextManager[object]:
+        return torch.autocast(device.type, enabled=False) if self._in_fp32 else nullcontext()

@@ -1,6 +1,8 @@
 """What a run minimises."""
 
-from vl_lightning.objectives.base import Objective, Scored, Term, Terms
+from vl_lightning.objectives.base import Objective, Policy, Scored, Term, Terms
+from vl_lightning.objectives.grpo import GRPO
+from vl_lightning.objectives.preference import DPO
 from vl_lightning.objectives.supervised import SFT
 
-__all__ = ["SFT", "Objective", "Scored", "Term", "Terms"]
+__all__ = ["DPO", "GRPO", "SFT", "Objective", "Policy", "Scored", "Term", "Terms"]

@@ -1,14 +1,19 @@
 """FSDP2: each block's weights are sharded over all ranks."""
 
+import inspect
+import os
+from collections.abc import Iterable
 from typing import Any
+from unittest.mock import patch
 
 import torch
+import transformers
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 from transformers.distributed import DistributedConfig
@@ -56,12 +61,20 @@ class _FSDPPlacement(Placement):
             return super().load(spec, dtype, quantization)
         fault = spec.family.fsdp_fault(spec.config)
         require(not fault, f"{spec.name} {fault}. Use trainer.strategy deepspeed_stage_3.")
+        require(
+            "fsdp_plan" in inspect.signature(DistributedConfig).parameters,
+            f"FSDP needs a newer transformers than {transformers.__version__}, such as 5.27, to load the weights "
+            "sharded. Upgrade it, or use trainer.strategy deepspeed_stage_3.",
+        )
         model = skeleton(spec, dtype)
         units = set(spec.family.backbone(model).blocks)
         plan = {name: "free_full_weight" for name, module in model.named_modules() if module in units}
         plan = {name.rpartition(".")[0] + ".*": style for name, style in plan.items()}
         sharding = DistributedConfig(fsdp_size=self.strategy.world_size, fsdp_plan=plan)
-        loaded = load_base(spec, dtype, self.strategy.root_device, None, distributed_config=sharding)
+        device = self.strategy.root_device
+        # transformers binds the GPU of this number. SLURM sets none, and with devices=[2, 3] it is not the GPU's.
+        with patch.dict(os.environ, LOCAL_RANK=str(device.index or 0)):
+            loaded = load_base(spec, dtype, device, None, distributed_config=sharding)
         for name, _ in list(model.named_parameters()):
             shard = loaded.get_parameter(name)
             hollow = nn.Parameter(torch.zeros((), dtype=shard.dtype).expand(shard.shape), requires_grad=False)
@@ -77,6 +90,9 @@ class _FSDPPlacement(Placement):
     def place(self, network: Network, dtype: torch.dtype) -> None:
         device = self.strategy.root_device
         mesh = init_device_mesh(device.type, (self.strategy.world_size,))
+        # The weights that train are fp32, and the matmuls would cast them after they have been gathered.
+        gathered_as = dtype if dtype == torch.bfloat16 else None
+        policy = MixedPrecisionPolicy(gathered_as, torch.float32, cast_forward_inputs=False)
         for unit in [*network.backbone.blocks, network]:
             for parameter in unit.parameters():
                 if not isinstance(parameter, DTensor):
@@ -89,7 +105,23 @@ class _FSDPPlacement(Placement):
                     if not isinstance(magnitude.weight, DTensor):
                         magnitude.weight.data = layer.base_layer.weight.float().norm(dim=1)  # type: ignore[union-attr,operator]
             # By default the root stays whole after a pass with no backward, and an optimizer would get that copy.
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+        register_fsdp_forward_method(network, "sample")
+
+    def place_own(self, module: nn.Module, tensors: Iterable[Tensor]) -> None:
+        unsharded = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
+        if not any(isinstance(tensor, nn.Parameter) for tensor in unsharded):
+            return
+        device = self.strategy.root_device
+        for tensor in unsharded:
+            tensor.data = tensor.data.to(device)
+            torch.distributed.broadcast(tensor.data, src=0)
+        fully_shard(module, mesh=init_device_mesh(device.type, (self.strategy.world_size,)), reshard_after_forward=True)
+        for step in ("training_step", "validation_step", "test_step", "predict_step"):
+            register_fsdp_forward_method(module, step)
+
+    def share(self, tensor: Tensor) -> Tensor:
+        return own.to_local() if isinstance(own := tensor.detach(), DTensor) else own
 
     def gather(self, tensor: Tensor) -> Tensor:
         tensor = self._shards.get(tensor, tensor).detach()

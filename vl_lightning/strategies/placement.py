@@ -34,12 +34,26 @@ class Placement:
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
 
+    def place_own(self, module: nn.Module, tensors: Iterable[Tensor]) -> None:
+        """For what a subclass of the LightningModule holds beside the network."""
+
+    def share(self, tensor: Tensor) -> Tensor:
+        """This rank's part of it. Once the strategy is set up, that is a view."""
+        return tensor.detach()
+
+    def release_gathered(self) -> None:
+        """So that a change to the shares takes effect."""
+
     def gather(self, tensor: Tensor) -> Tensor:
         """The whole tensor at its highest precision. All ranks must call this together, as with all below."""
         return tensor.detach()
 
     def scatter(self, tensor: Tensor, value: Tensor) -> None:
         tensor.detach().copy_(value)
+
+    def grouped(self) -> list[list[nn.Parameter]]:
+        """The parameters of each of the optimizer's groups."""
+        return [group["params"] for group in self.strategy.optimizers[0].param_groups]
 
     def gather_state(self, parameter: nn.Parameter) -> dict[str, Any]:
         """The parameter's optimizer state."""

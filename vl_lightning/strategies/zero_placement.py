@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from vl_lightning.errors import require
-from vl_lightning.model.network import Network, full_shape
+from vl_lightning.model.network import Network
 from vl_lightning.strategies.placement import Placement
 from vl_lightning.tuning.spec import ModelSpec
 
@@ -71,6 +71,19 @@ class ZeroPlacement(Placement):
             setattr(owner, name, value.to(self.strategy.root_device))
         vars(network)["zero_engine"] = self.strategy.model  # not as a submodule
 
+    def share(self, tensor: Any) -> Tensor:
+        if not self.shards_weights:
+            return tensor.detach()
+        return tensor.ds_tensor.detach() if hasattr(tensor, "ds_tensor") else self._own_part(tensor.detach())
+
+    def _own_part(self, whole: Tensor) -> Tensor:
+        ranks = self.strategy.world_size
+        return F.pad(whole.flatten(), (0, -whole.numel() % ranks)).chunk(ranks)[self.strategy.global_rank]
+
+    def release_gathered(self) -> None:
+        if self.shards_weights:
+            self._optimizer.empty_partition_cache()
+
     def gather(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad and any(hasattr(tensor, link) for link in _MASTER_LINKS):
             return zero_utils.safe_get_full_fp32_param(tensor)
@@ -80,6 +93,14 @@ class ZeroPlacement(Placement):
     def scatter(self, tensor: Tensor, value: Tensor) -> None:
         with deepspeed.zero.GatheredParameters(tensor, modifier_rank=0):
             tensor.detach().copy_(value)
+
+    def grouped(self) -> list[list[nn.Parameter]]:
+        """The optimizer's own groups hold flat shares."""
+        return (
+            [group["params"] for group in self._optimizer.trainable_param_groups]
+            if self.shards_weights
+            else self._optimizer.bit16_groups
+        )
 
     def gather_state(self, parameter: nn.Parameter) -> dict[str, Any]:
         flat = self._flat_groups()[0]
@@ -116,9 +137,7 @@ class ZeroPlacement(Placement):
             parameter.set_full_hp_param(value, key)
             return
         # DeepSpeed's own setter fails on sizes that the ranks do not divide.
-        size = parameter.ds_tensor.ds_numel
-        padded = F.pad(value.flatten(), (0, size * self.strategy.world_size - math.prod(full_shape(parameter))))
-        self._optimizer.set_local_hp_param(padded.split(size)[self.strategy.global_rank], parameter, key)
+        self._optimizer.set_local_hp_param(self._own_part(value), parameter, key)
 
     def norm_before_step(self, parameters: Iterable[nn.Parameter]) -> None:
         return None

@@ -165,6 +165,8 @@ class Checkpointer(Checkpoint, RunCallback):
             for old_step, old in list(step_folders(self.folder).items())[: -self.options.keep]:
                 if old_step != self.best_step and not RunFolder.added_to(old):
                     trainer.strategy.remove_checkpoint(old)
+                    if self.hub.checkpoints:
+                        self.uploader.remove(old, f"checkpoints/{old.name}")
 
     def _exit(self, trainer: Trainer, cause: signal.Signals) -> None:
         signals.received = None

@@ -33,7 +33,8 @@ class Evaluator(RunCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._rows += self.run.packs.pop().row_scores()
+        while self.run.packs:
+            self._rows += self.run.packs.pop().row_scores()
         self._broken |= batch.broken
 
     on_test_epoch_start, on_test_batch_end = on_validation_epoch_start, on_validation_batch_end  # type: ignore[assignment]
@@ -44,6 +45,18 @@ class Evaluator(RunCallback):
     def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self.run.settings.score_untuned or not trainer.sanity_checking:
             self._finish(trainer, module, "val")
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        """By now Lightning has reduced what a subclass has logged."""
+        run, logged = self.run, trainer.callback_metrics
+        own = {name: float(logged[name]) for name in run.logged if name in logged}
+        run.logged = {}
+        if own and (run.settings.score_untuned or not trainer.sanity_checking):
+            run.scores |= own
+            if run.writes and (run.stage == "fit" or not run.history.has_training):
+                run.history.log(run.step, own, to_loggers=False)
+
+    on_test_end = on_validation_end  # type: ignore[assignment]
 
     def _finish(self, trainer: Trainer, module: LightningModule, split: str) -> None:
         run, fitting = self.run, self.run.stage == "fit"
@@ -59,7 +72,8 @@ class Evaluator(RunCallback):
         }
         with warnings.catch_warnings():  # `validate` and `test` return only what was sent to a logger
             warnings.filterwarnings("ignore", ".*have no logger configured")
-            module.log_dict(run.scores, logger=not fitting, batch_size=1)
+            for name, value in run.scores.items():
+                LightningModule.log(module, name, value, logger=not fitting, batch_size=1)
         if fitting and not trainer.sanity_checking:
             run.schedule.observe(run.scores)
             run.set_rates()

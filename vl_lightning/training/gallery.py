@@ -1,8 +1,9 @@
-"""gallery.json: the worst validation rows with small pictures, so that the report needs no data files."""
+"""The worst validation rows, and groups of samples, with small pictures: the report needs no data files."""
 
 import base64
 import io
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,14 @@ from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.media import load_frames, load_image, probe_video
 from vl_lightning.data.row import Image, Video
 from vl_lightning.errors import RowError
-from vl_lightning.files import write_json
+from vl_lightning.files import read_json, write_json
 from vl_lightning.heads import TemporalGrounding
 from vl_lightning.metrics import parse_spans
 from vl_lightning.metrics.predictions import boxes_in_pixels
 from vl_lightning.training.row_scores import RowScore, means
 from vl_lightning.training.run import Run
 
+_GROUPS = 4
 _ROWS, _MEDIA, _FRAMES, _SIDE = 24, 4, 6, 384
 
 
@@ -39,6 +41,20 @@ def write_gallery(run: Run, rows: list[RowScore], dataset: Dataset) -> None:
         path = run.folder.test_gallery if run.stage == "test" else run.folder.gallery
         weights = None if run.stage == "fit" else run.origin.name
         write_json(path, {"step": run.step, "total": len(rows), "weights": weights, "rows": entries})
+
+
+def write_samples(run: Run, groups: list[dict[str, Any]], dataset: Dataset) -> None:
+    """Those of the run's first step stay, beside the latest. Groups whose rewards differ come first."""
+    entries = []
+    for group in sorted(groups, key=lambda group: len({it["reward"] for it in group["samples"]}) == 1)[:_GROUPS]:
+        with suppress(RowError):
+            sample = dataset.sample(group["number"])
+            assert sample.row and sample.exchange
+            pictures = [picture for part in sample.row.media[:_MEDIA] for picture in _pictures(part)]
+            asked = {"question": sample.exchange.question, "expected": list(sample.exchange.references)}
+            entries.append({"where": dataset.where(group["number"]), "pictures": pictures} | asked | group)
+    path, latest = run.folder.samples, {"step": run.step + 1, "groups": entries}
+    write_json(path, {"first": read_json(path)["first"] if run.step and path.is_file() else latest, "latest": latest})
 
 
 def _entry(row: RowScore, dataset: Dataset, run: Run) -> dict[str, Any]:

@@ -9,9 +9,7 @@ from vl_lightning.console import say
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.files import atomic_file, json_line, naming
 from vl_lightning.metrics.predictions import prediction_record
-from vl_lightning.model.generation import Generated
-from vl_lightning.model.network import Outputs
-from vl_lightning.pack import Batch, Exchange, Pack, PackedRow, Problem
+from vl_lightning.pack import Batch, Exchange, Generated, PackedRow, Problem
 from vl_lightning.strategies.placement import from_every_rank
 from vl_lightning.training.row_scores import RowScore, means
 from vl_lightning.training.run import Run, RunCallback
@@ -19,11 +17,11 @@ from vl_lightning.training.run import Run, RunCallback
 Line = dict[str, Any]
 
 
-def prediction_records(pack: Pack, outputs: Outputs, dataset: Dataset) -> list[Line]:
+def prediction_records(batch: Batch, head_predictions: dict[str, list[Any]], dataset: Dataset) -> list[Line]:
     lines = []
-    for place, row in enumerate(pack.rows):
-        of_heads = {name: values[place] for name, values in outputs.head_predictions.items()}
-        lines.append(_line(row, outputs.answers[place] if outputs.answers else None, of_heads, dataset))
+    for number, row in enumerate(batch.pack.rows):
+        of_heads = {name: values[number] for name, values in head_predictions.items()}
+        lines.append(_line(row, batch.answers[row.place] if batch.answers else None, of_heads, dataset))
     return lines
 
 

@@ -1,15 +1,35 @@
 """Refuses combinations that cannot work, before the weights load."""
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Trainer, callbacks
 
 from vl_lightning.errors import did_you_mean, require
 from vl_lightning.metrics.direction import is_of_one_part
-from vl_lightning.objectives import SFT
+from vl_lightning.objectives import GRPO, SFT
+from vl_lightning.strategies.placement import placement_of
+from vl_lightning.training.reward_check import score_references
 from vl_lightning.training.run import Run
 from vl_lightning.tuning.schedule import Schedule
 
+_ROWS_TO_REWARD = 16
 _BASE_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_REFUSED_CALLBACKS = {
+    callbacks.GradientAccumulationScheduler: "a step's size is data.global_batch_size, whatever the accumulation",
+    callbacks.BatchSizeFinder: "data.global_batch_size does not decide the memory. Use `vl-lightning check`",
+    callbacks.StochasticWeightAveraging: "it would copy the base and replace the schedule. Use WeightAveraging",
+    callbacks.BaseFinetuning: "what trains is settled before the weights load. Use model.train and model.lora",
+    callbacks.ModelPruning: "the frozen base is not saved, so its pruning would be lost",
+}
+
+
+def check_callbacks(trainer: Trainer) -> None:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        reason = next((text for kind, text in _REFUSED_CALLBACKS.items() if isinstance(callback, kind)), None)
+        if isinstance(callback, callbacks.LearningRateFinder) and not callback._early_exit:
+            reason = "the schedule is made before it runs. Call Tuner(trainer).lr_find, and then fit"
+        if isinstance(callback, callbacks.WeightAveraging) and placement_of(trainer.strategy).shards_optimizer:
+            reason = "it cannot average sharded weights. Use one device or ddp"
+        require(not reason, f"{type(callback).__name__} cannot be used here: {reason}.")
 
 
 def base_dtype(trainer: Trainer) -> torch.dtype:
@@ -29,7 +49,7 @@ def check_setup(run: Run) -> None:
     if not spec.random_weights:
         spec.weight_files()
     require(
-        not (tuning.quantization and placement.shards_optimizer),
+        not (tuning.is_quantized and placement.shards_optimizer),
         "Quantized weights cannot be used with ZeRO or FSDP. Use trainer.strategy ddp, or remove model.quantization.",
     )
     require(
@@ -50,6 +70,12 @@ def check_setup(run: Run) -> None:
         targets.lora or targets.full_modules or targets.full_tensors or targets.token_ids or tuning.heads,
         "Nothing is set to train.",
     )
+    require(
+        run.trainer.lightning_module.automatic_optimization,
+        "Manual optimization cannot be used here: the kit counts, saves and resumes by Lightning's optimizer steps.",
+    )
+    if isinstance(settings.objective, GRPO):
+        score_references(settings.objective, run.data.dataset("train"), _ROWS_TO_REWARD)
     Schedule(settings.scheduler, run.data.pace.total_steps)
     require(
         run.data.has("val") or not settings.score_untuned, "model.score_untuned needs data.val or data.val_fraction."
@@ -61,10 +87,11 @@ def check_setup(run: Run) -> None:
 
 
 def _check_monitor(run: Run, metric: str, key: str) -> None:
-    """The scores of a head, a user's objective or a `score_by` are known only once there are some."""
+    """The scores of a head, a subclass, another objective or a `score_by` are known only once there are some."""
     require(run.data.has("val"), f"{key} needs data.val or data.val_fraction.")
     sources = run.data.sources["val"] or run.data.sources["train"]
-    if not isinstance(run.settings.objective, SFT) or any(source.score_by for source in sources):
+    is_subclass = not type(run.trainer.lightning_module).validation_step.__module__.startswith("vl_lightning.")
+    if is_subclass or not isinstance(run.settings.objective, SFT) or any(source.score_by for source in sources):
         return
     prefixes = ["val/", *(f"val/{name}/" for name in run.data.dataset("val").source_names)]
     known = [prefix + name for prefix in prefixes for name in ("loss", "token_accuracy", *run.settings.scorer.names)]

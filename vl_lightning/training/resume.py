@@ -7,21 +7,25 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from vl_lightning.checkpoint.format import require_optimizer_state, require_same_run
-from vl_lightning.checkpoint.io import SNAPSHOT
+from vl_lightning.checkpoint.io import EXTRAS, SNAPSHOT
 from vl_lightning.checkpoint.optimizer_state import gather_optimizer, learned_group_values, restore_optimizer
 from vl_lightning.console import say
 from vl_lightning.errors import require
 from vl_lightning.run_folder import changed_settings
 from vl_lightning.strategies.placement import from_every_rank
-from vl_lightning.training import skips
+from vl_lightning.training import own_schedulers, skips
 from vl_lightning.training.run import Run, RunCallback, Weights
-from vl_lightning.tuning.assembly import trainable_parameters
+from vl_lightning.tuning.assembly import trainable
+
+_OBJECTIVE = "objective."
 
 
 def add_snapshot(run: Run, checkpoint: dict[str, Any]) -> None:
     trainer, pace, snapshot = run.trainer, run.data.pace, run.adapter(checkpoint["state_dict"])
     if "optimizer_states" in checkpoint:
-        snapshot.optimizer = gather_optimizer(run.placement, trainable_parameters(run.network))
+        snapshot.optimizer = gather_optimizer(run.placement, trainable(run.tensors()))
+        of_objective = {_OBJECTIVE + name: value for name, value in run.objective_states.get("train", {}).items()}
+        snapshot.extras = checkpoint.get(EXTRAS, {}) | of_objective
     epoch, done = pace.position()
     callbacks = checkpoint.get("callbacks") or {c.state_key: c.state_dict() for c in trainer.checkpoint_callbacks}
     snapshot.state = {
@@ -33,6 +37,7 @@ def add_snapshot(run: Run, checkpoint: dict[str, Any]) -> None:
         "settings": run.adjustable(),
         "scored_on": run.scored_on(),
         "schedule": run.schedule.state_dict(),
+        "plateau_schedulers": own_schedulers.plateau_states(trainer),
         "group_values": learned_group_values(trainer.optimizers[0]),
         "loss_scale": run.placement.loss_scale,
         "callbacks": callbacks | {skips.STATE_KEY: run.skips.state_dict()},
@@ -42,8 +47,13 @@ def add_snapshot(run: Run, checkpoint: dict[str, Any]) -> None:
 
 def accept_snapshot(run: Run, checkpoint: dict[str, Any]) -> None:
     trainer = run.trainer
-    run.resumed = snapshot = checkpoint[SNAPSHOT]
+    snapshot = checkpoint[SNAPSHOT]
     step, folder = snapshot.state["step"], Path(trainer.ckpt_path or "")
+    if folder.name.startswith(".lr_find"):  # the Tuner puts back the weights that it started from
+        del checkpoint["callbacks"]
+        checkpoint["loops"] = _loop_state(trainer, step, run.data.pace.steps_per_epoch)
+        return
+    run.resumed = snapshot
     run.loaded = Weights(f"the trained weights in {folder} (step {step})", step, folder)
     if run.stage != "fit":
         keys = ("the base model (model.name_or_path)", "model.lora.alpha", "model.lora.rslora", "model.new_tokens")
@@ -56,6 +66,8 @@ def accept_snapshot(run: Run, checkpoint: dict[str, Any]) -> None:
     checkpoint["loops"] = _loop_state(trainer, step, steps_per_epoch)
     run.skips.load_state_dict(checkpoint["callbacks"].pop(skips.STATE_KEY, {}))
     run.scores = snapshot.description.metrics
+    saved_state = {name: value for name, value in snapshot.extras.items() if name.startswith(_OBJECTIVE)}
+    run.objective_states["train"] = {name.removeprefix(_OBJECTIVE): value for name, value in saved_state.items()}
     if run.writes:
         earlier = snapshot.state.get("settings") or {"model": snapshot.description.settings}
         run.folder.record_changes(step, changed_settings(earlier, run.adjustable()))
@@ -71,7 +83,9 @@ class Continuation(RunCallback):
     """Restores the optimizer once every strategy has one."""
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        steps, rows = zip(*from_every_rank((self.run.step, self.run.data.dataset("train").fingerprint)), strict=True)
+        own = (self.run.step, self.run.data.dataset("train").fingerprint, self.run.tuning.spec.revision)
+        steps, rows, revisions = zip(*from_every_rank(own), strict=True)
+        require(len(set(revisions)) == 1, "The ranks got different commits of the base model. Set model.revision.")
         require(len(set(rows)) == 1, "The ranks have different training rows. Give each the same, in the same order.")
         require(
             len(set(steps)) == 1,
@@ -84,8 +98,10 @@ class Continuation(RunCallback):
         snapshot, run.resumed = run.resumed, None
         if snapshot:
             require_optimizer_state(snapshot.state, trainer.ckpt_path)
-            restore_optimizer(run.placement, trainable_parameters(run.network), snapshot)
+            restore_optimizer(run.placement, trainable(run.tensors()), snapshot)
             run.schedule.load_state_dict(snapshot.state["schedule"])
+            plateaus = snapshot.state.get("plateau_schedulers", [])
+            own_schedulers.catch_up(trainer, plateaus, run.data.pace.steps_per_epoch)
             say(f"Resuming from {trainer.ckpt_path}, after step {trainer.global_step}.")
             for callback in trainer.checkpoint_callbacks:
                 if isinstance(callback, ModelCheckpoint) and callback._every_n_train_steps:

@@ -1,5 +1,6 @@
 """From a pack's terms to the gradient, and to each row's figures in plain numbers that ranks can exchange."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import fsum
@@ -10,10 +11,8 @@ from torch import Tensor
 
 from vl_lightning.data.encoding import without_thinking
 from vl_lightning.metrics import Answer
-from vl_lightning.model.generation import Generated
-from vl_lightning.model.network import Outputs
 from vl_lightning.objectives import Terms
-from vl_lightning.pack import Batch, Exchange
+from vl_lightning.pack import Batch, Exchange, Generated
 
 
 class Share(NamedTuple):
@@ -43,20 +42,24 @@ class RowScore:
 class PackResult:
     """What is left of a pack once it has run. It holds on to neither the pixels nor the graph."""
 
-    def __init__(self, batch: Batch, terms: Terms, outputs: Outputs) -> None:
-        self.rows, self.broken = batch.pack.rows, batch.broken
+    def __init__(self, batch: Batch, terms: Terms, head_predictions: dict[str, list[Any]]) -> None:
+        self.rows, self.answers, self.head_predictions = batch.pack.rows, batch.answers, head_predictions
         self.terms = {name: replace(term, sums=term.sums.detach()) for name, term in terms.items()}
-        self.head_predictions, self.answers = outputs.head_predictions, outputs.answers
 
     def row_scores(self) -> list[RowScore]:
-        """Waits for the device, once."""
-        sums = torch.stack([term.sums.float() for term in self.terms.values()]).T.tolist()  # (rows, terms)
+        """One for all the variants of a row. Waits for the device, once."""
+        sums = torch.stack([term.sums.float() for term in self.terms.values()]).tolist()  # (terms, rows)
+        members = defaultdict(list)
+        for number, row in sorted(enumerate(self.rows), key=lambda item: item[1].variant):
+            members[row.place].append(number)
         scores = []
-        for place, row in enumerate(self.rows):
-            pairs = zip(self.terms.items(), sums[place], strict=True)
-            shares = {name: Share(total, term.counts[place], term.weight) for (name, term), total in pairs}
-            predictions = {name: values[place] for name, values in self.head_predictions.items()}
-            answer = self.answers[place] if self.answers else None
+        for place, numbers in members.items():
+            shares = {
+                name: Share(sum(own[n] for n in numbers), float(sum(term.counts[n] for n in numbers)), term.weight)
+                for (name, term), own in zip(self.terms.items(), sums, strict=True)
+            }
+            row, answer = self.rows[numbers[0]], self.answers[place] if self.answers else None
+            predictions = {name: values[numbers[0]] for name, values in self.head_predictions.items()}
             scores.append(RowScore(row.number, shares, row.targets, predictions, answer, row.exchange))
         return scores
 
@@ -70,13 +73,13 @@ def pack_loss(terms: Terms) -> Tensor:
 
 def means(rows: Sequence[RowScore]) -> dict[str, float]:
     """Of each term that counts any of these rows. If none is named `loss`, that is their weighted sum."""
-    found, weighted = {}, 0.0
+    found, weighted = {}, []
     for name, first in rows[0].shares.items() if rows else ():
         totals, counts, _ = zip(*(row.shares[name] for row in rows), strict=True)
         if any(counts):
             found[name] = _sum(totals) / sum(counts)
-            weighted += first.weight * found[name] if first.weight else 0.0
-    return {"loss": weighted} | found if found else {}
+            weighted += [first.weight * found[name]] if first.weight else []
+    return ({"loss": sum(weighted)} if weighted else {}) | found
 
 
 def _sum(values: Sequence[float]) -> float:

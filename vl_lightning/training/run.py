@@ -25,9 +25,9 @@ from vl_lightning.strategies.placement import Placement, placement_of
 from vl_lightning.training.history import History
 from vl_lightning.training.row_scores import PackResult, RowScore
 from vl_lightning.training.skips import Skips
-from vl_lightning.tuning.assembly import stored_tensors, with_tied_copy
+from vl_lightning.tuning.assembly import own_state, stored_tensors, with_tied_copy
 from vl_lightning.tuning.plan import Tuning
-from vl_lightning.tuning.schedule import Schedule
+from vl_lightning.tuning.schedule import FollowsSchedule, Schedule
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Settings:
     token_loss_weight: float
     router_loss_weight: float
     predictions_path: str | None
+    compile: bool | Literal["auto"]
 
     def stored(self) -> dict[str, Any]:
         """For the adapter's description and model card."""
@@ -84,6 +85,14 @@ class Run:
     """The checkpoint that was loaded, until training has taken up its state."""
     packs: list[PackResult] = field(default_factory=list)
     """Of the optimizer step in progress."""
+    figures: dict[str, float] = field(default_factory=dict)
+    """What the objective has logged for that step."""
+    logged: dict[str, list[tuple[Any, int]]] = field(default_factory=dict)
+    """What the user has passed to `self.log` since it was last recorded, each value with its rows."""
+    objective_states: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    """By split."""
+    averages: dict[str, Tensor] = field(default_factory=dict)
+    """With weight averaging: what is saved in place of the weights."""
     latest: dict[str, float] = field(default_factory=dict)
     """What the last step logged."""
     scores: dict[str, float] = field(default_factory=dict)
@@ -100,6 +109,10 @@ class Run:
     def network(self) -> Network:
         """Lightning loads the weights after `setup`."""
         return cast(Network, self.trainer.lightning_module.network)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that is saved, under the adapter's names."""
+        return stored_tensors(self.network) | own_state(self.trainer.lightning_module, self.network)
 
     @property
     def is_real(self) -> bool:
@@ -176,10 +189,11 @@ class Run:
 
     def set_rates(self) -> None:
         """Puts the schedule's present rates into the optimizer, after a resume or a cut."""
-        scheduler, step = self.trainer.lr_scheduler_configs[0].scheduler, self.trainer.global_step
-        scheduler.last_epoch = step
-        for group, peak in zip(self.trainer.optimizers[0].param_groups, scheduler.base_lrs, strict=True):
-            group["lr"] = peak * self.schedule.factor(step)
+        for scheduler in (config.scheduler for config in self.trainer.lr_scheduler_configs):
+            if isinstance(scheduler, FollowsSchedule):
+                scheduler.last_epoch = step = self.trainer.global_step
+                for group, peak in zip(self.trainer.optimizers[0].param_groups, scheduler.base_lrs, strict=True):
+                    group["lr"] = peak * self.schedule.factor(step)
 
     def identity(self, steps_per_epoch: int) -> dict[str, Any]:
         """What must stay the same for a run to resume. The keys are part of the checkpoint's format."""
@@ -207,13 +221,13 @@ class Run:
     def scored_on(self) -> str:
         """Validation scores can be compared while this stays the same."""
         rows = self.data.dataset("val") if self.data.has("val") else None
-        generation = self.settings.generation if self.settings.scorer.names else None
+        generation = self.settings.generation if "val" in self.data.needs.generation else None
         return digest(rows and (rows.fingerprint, rows.media_fingerprint), generation)
 
     def weights(self) -> dict[str, Tensor]:
         """Only what trains, whole, under the adapter's names. With several ranks all call this, and rank 0 gets it."""
         weights = {}
-        for name, tensor in stored_tensors(self.network).items():
+        for name, tensor in (self.tensors() | self.averages).items():
             whole = self.placement.gather(tensor)
             if self.trainer.is_global_zero:
                 weights[name] = to_host(whole)
@@ -223,6 +237,8 @@ class Run:
         """With no training state."""
         settings = self.settings.stored() | {"global_batch_size": self.data.global_batch_size}
         settings["split_rule"] = self.data.needs.split_rule
+        if self.settings.objective.uses_reference:
+            settings["uses_reference"] = True
         if self.knows_captions:
             settings["text_is_caption"] = True
         description = self.tuning.description(settings, self.trainer.global_step, self.scores)

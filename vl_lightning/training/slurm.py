@@ -25,7 +25,7 @@ def allocation(devices: object, num_nodes: int, visible_gpus: int) -> tuple[int,
         num_nodes in (-1, nodes),
         f"trainer.num_nodes is {num_nodes}, but the job has {nodes}. Remove it, or use `#SBATCH --nodes={num_nodes}`.",
     )
-    per_node, wanted = int(env.get("SLURM_NTASKS_PER_NODE", 1)), _device_count(devices)
+    per_node, wanted = int(env.get("SLURM_NTASKS_PER_NODE", 1)), device_count(devices)
     require(
         tasks == per_node * nodes and (tasks == 1 or "SLURM_NTASKS_PER_NODE" in env),
         f"The job's {tasks} task(s) on {nodes} node(s) must be given as `#SBATCH --ntasks-per-node=N`. "
@@ -44,7 +44,7 @@ def allocation(devices: object, num_nodes: int, visible_gpus: int) -> tuple[int,
     return per_node, nodes
 
 
-def _device_count(devices: object) -> int | None:
+def device_count(devices: object) -> int | None:
     if isinstance(devices, list):
         return len(devices)
     text = str(devices)

@@ -1,8 +1,10 @@
-"""At the start of training: chooses the recomputation, and prints what the run will do."""
+"""Prints what a run will do, and what to do when it runs out of memory."""
 
 import errno
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
@@ -10,12 +12,10 @@ from vl_lightning.batching.summary import headline, sharing_advice, statistics, 
 from vl_lightning.console import printable, say, table
 from vl_lightning.errors import UserError
 from vl_lightning.files import write_json
-from vl_lightning.model import memory
-from vl_lightning.model.network import full_shape
-from vl_lightning.strategies.placement import from_every_rank
+from vl_lightning.model.memory import full_shape
 from vl_lightning.training.preflight import base_dtype
 from vl_lightning.training.run import Run, RunCallback
-from vl_lightning.tuning.optim import parameter_groups
+from vl_lightning.tuning.optim import group_name
 
 
 class Startup(RunCallback):
@@ -28,11 +28,7 @@ class Startup(RunCallback):
     on_test_start = on_predict_start = on_validation_start
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        module.train()
         run, data, spec = self.run, self.run.data, self.run.tuning.spec
-        blocks, wanted = len(memory.recomputable_blocks(run.network)), run.settings.activation_checkpointing
-        count = _blocks_to_recompute(run) if wanted == "auto" else blocks * wanted
-        memory.recompute_first(run.network, count)
         if not trainer.is_global_zero:
             return
         stats = {split: statistics(data.dataset(split)) for split in data.splits("fit")}
@@ -42,14 +38,19 @@ class Startup(RunCallback):
         if run.writes:
             write_json(run.folder.statistics, stats)
         groups = [
-            [group["name"], len(group["params"]), f"{sum(math.prod(full_shape(item)) for item in group['params']):,}"]
-            + [f"{group['lr']:g}", f"{group['weight_decay']:g}"]
-            for group in parameter_groups(run.network, run.settings.optimizer)
+            [
+                group_name(group, place),
+                len(group["params"]),
+                f"{sum(math.prod(full_shape(item)) for item in group['params']):,}",
+            ]
+            + [f"{group.get('initial_lr', group['lr']):g}", f"{group.get('weight_decay', 0):g}"]
+            for place, group in enumerate(_groups(run))
         ]
+        blocks = run.network.blocks
         lines = [
             f"{spec.name} ({spec.config.model_type})",
-            f"{trainer.precision} on {trainer.world_size} x "
-            f"{trainer.strategy.root_device.type}; recomputing {count} of {blocks} blocks",
+            f"{trainer.precision} on {trainer.world_size} x {trainer.strategy.root_device.type}; recomputing "
+            f"{len(blocks.recomputed)} of {blocks.recomputable} blocks{'; compiling' * bool(blocks.fusion)}",
             *(headline(split, figures) for split, figures in stats.items()),
             f"{data.pace.total_steps:,} steps of {data.global_batch_size} rows, "
             f"{data.pace.steps_per_epoch:,} in an epoch",
@@ -70,15 +71,23 @@ class Startup(RunCallback):
             ) from exception
 
 
-def _blocks_to_recompute(run: Run) -> int:
-    trainer, data, columns = run.trainer, run.data, run.data.dataset("train").columns
-    longest = int(columns["tokens"].max())
-    rows_in_a_pack = math.ceil(data.global_batch_size / (trainer.world_size * trainer.accumulate_grad_batches))
-    tokens = max(longest, min(data.max_pack_tokens, (rows_in_a_pack + 1) * longest))
-    patches = int(tokens * (columns["patches"] / columns["tokens"]).max())
-    free = min(from_every_rank(memory.free_bytes(trainer.strategy.root_device, trainer.num_devices)))
-    shards = trainer.world_size if run.placement.shards_optimizer else 1
-    return memory.blocks_to_recompute(run.network, tokens, patches, base_dtype(trainer).itemsize, shards, free)
+def _groups(run: Run) -> list[dict[str, Any]]:
+    optimizer = run.trainer.optimizers[0]
+    return [group | {"params": own} for group, own in zip(optimizer.param_groups, run.placement.grouped(), strict=True)]
+
+
+def _cache_note(run: Run) -> str:
+    data, backbone = run.data, run.network.backbone
+    columns = data.dataset("train").columns
+    _, firsts = np.unique(columns["media_key"], return_index=True)
+    tokens = columns["patches"][firsts].sum() / data.frontend.merge**2
+    size = 4 if run.trainer.precision == "16-mixed" else base_dtype(run.trainer).itemsize
+    needed = tokens * size * len(backbone.mergers) * backbone.feature_width(not run.network.tower.mergers_train) / 1e9
+    held = f"{data.feature_cache_gb / needed:.0%}" if needed > data.feature_cache_gb else "all"
+    return (
+        f"Vision features are cached in {data.cache}. The training media need about {needed:.3g} GB, and "
+        f"data.feature_cache_gb ({data.feature_cache_gb:g}) holds {held} of that."
+    )
 
 
 def _notes(run: Run) -> list[str]:
@@ -93,16 +102,18 @@ def _notes(run: Run) -> list[str]:
             f"Raised accumulate_grad_batches to {trainer.accumulate_grad_batches}, so that packs fit "
             f"data.max_pack_tokens ({data.max_pack_tokens})."
         )
-    if data.share_prefixes and (advice := sharing_advice(data.dataset("train"), data.train_sampler.plan)):
+    if data.share_prefixes and (advice := sharing_advice(data.train_sampler.splitter.columns, data.train_sampler.plan)):
         notes.append(
             advice if data.shares_prefixes else "This family cannot share prefixes exactly, so each row runs whole."
         )
     if data.transform:
         notes.append("data.transform changes the training pictures in each epoch, so their features are not cached.")
     elif data.caches_features("train") and run.network.tower.is_frozen:
-        notes.append(f"Vision features are cached in {data.cache}, up to {data.feature_cache_gb:g} GB.")
+        notes.append(_cache_note(run))
     elif data.feature_cache is True:
         notes.append("The vision tower trains, so its features cannot be cached.")
+    if trainer.strategy.root_device.type == "cuda" and trainer.precision == "32-true":
+        notes.append("fp32 is slow on a GPU, and has no FlashAttention. Give the Trainer precision='bf16-mixed'.")
     notes += spec.family.notes()
     if spec.family.moe and run.tuning.quantization:
         notes.append("bitsandbytes does not quantize fused experts; they stay at full size.")

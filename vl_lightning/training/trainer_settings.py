@@ -1,10 +1,17 @@
 """The one place that adjusts the Trainer. Users count optimizer steps, and Lightning counts packs."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from unittest.mock import patch
+
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 
 from vl_lightning.checkpoint.io import AdapterCheckpointIO
 from vl_lightning.errors import require
+from vl_lightning.training.network_setup import load_own_tensors, set_up_blocks
 from vl_lightning.training.run import Run, RunCallback
 
 
@@ -13,6 +20,7 @@ class TrainerSettings(RunCallback):
 
     def __init__(self) -> None:
         self._given: dict[str, object] = {}
+        self._patches = ExitStack()
 
     def begin(self, run: Run) -> None:
         super().begin(run)
@@ -22,6 +30,12 @@ class TrainerSettings(RunCallback):
         if run.placement.shards_optimizer:  # sharded weights are refilled in place, which inference mode forbids
             for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
                 loop.inference_mode = False
+        self._patches.enter_context(
+            patch.object(trainer.strategy, "setup", partial(self._setup, trainer.strategy.setup))
+        )
+        if trainer.world_size > 1:
+            stay = partial(_teardown_in_place, trainer.strategy, trainer.strategy.teardown)
+            self._patches.enter_context(patch.object(trainer.strategy, "teardown", stay))
         if run.stage != "fit":
             return
         if run.checkpointing:
@@ -29,6 +43,14 @@ class TrainerSettings(RunCallback):
         if not run.data.has("val"):
             self._set(limit_val_batches=0)
         self._count_in_packs(trainer, run.data.pace.steps_per_epoch, run.data.train_sampler.accumulation)
+
+    def _setup(self, stock: Callable[[Trainer], None], trainer: Trainer) -> None:
+        """Only now has a subclass's `configure_model` ended. No hook comes here, nor all of ours in `lr_find`."""
+        load_own_tensors(self.run)
+        stock(trainer)
+        if self.run.stage == "fit":
+            require(len(trainer.optimizers) == 1, "configure_optimizers must give one optimizer.")
+            set_up_blocks(self.run)
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self.run.resumed:
@@ -43,6 +65,7 @@ class TrainerSettings(RunCallback):
         self.restore()
 
     def restore(self) -> None:
+        self._patches.close()
         while self._given:
             setattr(self.run.trainer, *self._given.popitem())
 
@@ -65,6 +88,13 @@ class TrainerSettings(RunCallback):
         for name, value in settings.items():
             self._given[name] = getattr(self.run.trainer, name)
             setattr(self.run.trainer, name, value)
+
+
+def _teardown_in_place(strategy: Strategy, stock: Callable[[], None]) -> None:
+    """Lightning would copy every rank's model and optimizer into the memory of their one host."""
+    module = strategy.lightning_module
+    with patch.object(module, "cpu", lambda: module), patch.object(strategy, "_optimizers", []):
+        stock()
 
 
 class _NoHandlersInFit(_SignalConnector):

@@ -18,9 +18,12 @@ FORMAT_VERSION = 1
 PEFT_CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 HEADS = "heads.safetensors"
+OWN = "module.safetensors"
 
 PEFT_PREFIX = "base_model.model."
 HEAD_PREFIX = "heads."
+OWN_PREFIX = "module."
+"""Of what a subclass of the LightningModule holds beside the network."""
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 
 
@@ -96,6 +99,10 @@ class Adapter:
         return tensors
 
 
+def own_tensors(folder: Path) -> dict[str, Tensor]:
+    return read_tensors(folder / OWN) if (folder / OWN).is_file() else {}
+
+
 def _check_lora_values(config: dict[str, Any], path: Path) -> None:
     """PEFT takes these on trust."""
 
@@ -118,8 +125,10 @@ def write_adapter(
     folder: Path, tensors: dict[str, Tensor], peft_config: dict[str, Any] | None, description: Description
 ) -> None:
     heads = {name.removeprefix(HEAD_PREFIX): value for name, value in tensors.items() if name.startswith(HEAD_PREFIX)}
-    weights = {name: value for name, value in tensors.items() if not name.startswith(HEAD_PREFIX)}
+    weights = {name: value for name, value in tensors.items() if not name.startswith((HEAD_PREFIX, OWN_PREFIX))}
     write_tensors(folder / WEIGHTS, weights)
+    if own := {name: value for name, value in tensors.items() if name.startswith(OWN_PREFIX)}:
+        write_tensors(folder / OWN, own)
     if description.heads:
         write_tensors(folder / HEADS, heads)
     if peft_config is not None:

@@ -10,9 +10,10 @@ from transformers import PreTrainedModel
 from vl_lightning.errors import require
 from vl_lightning.families.backbone import OUTPUT_MATRIX
 from vl_lightning.heads.base import Head
-from vl_lightning.model.network import Network, full_shape
+from vl_lightning.model.memory import full_shape
+from vl_lightning.model.network import Network
 from vl_lightning.model.token_rows import TokenRows
-from vl_lightning.tuning.adapter import HEAD_PREFIX, PEFT_PREFIX
+from vl_lightning.tuning.adapter import HEAD_PREFIX, OWN_PREFIX, PEFT_PREFIX
 from vl_lightning.tuning.plan import Tuning
 from vl_lightning.tuning.targets import OUTPUT_ROWS, input_rows_name, is_tied
 
@@ -66,8 +67,19 @@ def stored_tensors(network: Network) -> dict[str, Tensor]:
     return tensors | network.heads.state_dict(prefix=HEAD_PREFIX, keep_vars=True)
 
 
-def trainable_parameters(network: Network) -> dict[str, nn.Parameter]:
-    names = {tensor: name for name, tensor in reversed(stored_tensors(network).items()) if tensor.requires_grad}
+def own_state(module: nn.Module, network: Network) -> dict[str, Tensor]:
+    """The parameters that train, and the persistent buffers, of a subclass of the LightningModule."""
+    of_network = {*network.parameters(), *network.buffers()}
+    tensors = [(name, item) for name, item in module.named_parameters() if item.requires_grad]
+    for prefix, owner in module.named_modules():
+        buffers = owner.named_buffers(prefix, recurse=False)
+        tensors += [item for item in buffers if item[0].rpartition(".")[2] not in owner._non_persistent_buffers_set]
+    return {OWN_PREFIX + name: tensor for name, tensor in tensors if tensor not in of_network}
+
+
+def trainable(tensors: Mapping[str, Tensor]) -> dict[str, nn.Parameter]:
+    """Each once, under its first name."""
+    names = {tensor: name for name, tensor in reversed(list(tensors.items())) if tensor.requires_grad}
     return {name: tensor for tensor, name in reversed(names.items())}  # type: ignore[misc]
 
 

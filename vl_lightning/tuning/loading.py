@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -22,10 +24,11 @@ def load_base(
     """Frozen, with SDPA attention. `options` go to `from_pretrained`."""
     import_bitsandbytes_offline()
     if spec.random_weights:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # an adapter must find the same base again
+        with seeded_on_the_host(0, device):  # an adapter must find the same base again
             return _from_config(spec, dtype).requires_grad_(False)
-    if quantization:
+    if spec.stored_quantization:
+        options["device_map"] = {"": device}
+    elif quantization:
         options["device_map"] = {"": device}
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=quantization == "nf4",
@@ -61,9 +64,19 @@ def load_base(
     return model.requires_grad_(False)
 
 
+@contextmanager
+def seeded_on_the_host(seed: int, device: torch.device) -> Iterator[None]:
+    """Lightning builds a model on its GPU, whose generator draws other numbers. ZeRO-3 does in any case."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        yield
+
+
 def import_bitsandbytes_offline() -> None:
     """PEFT imports bitsandbytes if it is installed, and on some CPUs that fetches and runs a kernel from the Hub."""
-    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
+    if "bitsandbytes" in sys.modules or not (find_spec("bitsandbytes") and find_spec("kernels")):
         return
     kernels, log = import_module("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
     sys.modules["kernels"], log.disabled = None, True  # type: ignore[assignment]

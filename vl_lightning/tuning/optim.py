@@ -1,24 +1,30 @@
 """Parameter groups and the optimizer."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from vl_lightning.errors import UserError, import_class, require, require_extra
-from vl_lightning.model.network import Network, full_shape
+from vl_lightning.model.memory import full_shape
+from vl_lightning.model.network import Network
 from vl_lightning.options import Optimizer
 from vl_lightning.tuning.loading import import_bitsandbytes_offline
 
 GROUPS = ("base", "lora", "head", "vision", "merger")
 
 
-def parameter_groups(network: Network, options: Optimizer) -> list[dict[str, Any]]:
-    """base, lora, head, vision and merger, each with and without decay. Empty groups are left out."""
+def group_name(group: dict[str, Any], place: int) -> str:
+    """A user's own groups may have none."""
+    return group.get("name", f"group{place}")
+
+
+def parameter_groups(network: Network, options: Optimizer, own: Sequence[nn.Parameter] = ()) -> list[dict[str, Any]]:
+    """base, lora, head, vision and merger, each with and without decay. A subclass's `own` count as heads."""
     rates = {group: getattr(options, f"{group}_lr", None) for group in GROUPS}
-    parts, heads = network.backbone.parameter_parts(), set(network.heads.parameters())
+    parts, heads = network.backbone.parameter_parts(), {*network.heads.parameters(), *own}
     lora = {
         parameter
         for module in network.model.modules()
@@ -26,7 +32,7 @@ def parameter_groups(network: Network, options: Optimizer) -> list[dict[str, Any
         for parameter in getattr(module, name).parameters()
     }
     members: dict[tuple[str, bool], list[nn.Parameter]] = {}
-    for parameter in network.parameters():
+    for parameter in (*network.parameters(), *own):
         if not parameter.requires_grad:
             continue
         part = parts.get(parameter, "")
@@ -72,7 +78,9 @@ def optimizer_class(options: Optimizer) -> Callable[..., torch.optim.Optimizer]:
     return kind
 
 
-def make_optimizer(network: Network, options: Optimizer, may_fuse: bool) -> torch.optim.Optimizer:
+def make_optimizer(
+    network: Network, options: Optimizer, may_fuse: bool, own: Sequence[nn.Parameter] = ()
+) -> torch.optim.Optimizer:
     adam = {"betas": tuple(options.betas), "eps": options.eps}
     fused = {"fused": may_fuse or None}
     arguments: dict[str, Any] = {
@@ -81,8 +89,10 @@ def make_optimizer(network: Network, options: Optimizer, may_fuse: bool) -> torc
         "adamw_8bit": adam,
         "sgd": {"momentum": options.momentum},
     }.get(options.name, {})  # type: ignore[assignment]
-    groups = parameter_groups(network, options)
+    groups = parameter_groups(network, options, own)
     optimizer = optimizer_class(options)(groups, lr=options.lr, **arguments | options.init_args)
+    # Otherwise a fused step would unscale fp16 gradients by itself, and Lightning could neither clip nor measure them.
+    optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
     if hasattr(optimizer, "mng"):  # bitsandbytes: the sparse gradients of embeddings are unstable with 8-bit state
         owners: list[Any] = [(module, "weight") for module in network.modules() if isinstance(module, nn.Embedding)]
         owners += [(network.model.lm_head, "weight"), (network.input_rows, "rows"), (network.output_rows, "rows")]

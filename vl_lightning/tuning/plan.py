@@ -43,9 +43,10 @@ class Tuning:
         nothing_else = not (lora or train or self.heads or self.tokens or spec.adapter)
         self.train = list(PARTS) if nothing_else else train
         self.quantization = quantization or inherited.quantization or None
+        self.is_quantized = bool(self.quantization or spec.stored_quantization)
         if lora and lora.experts:
             require(spec.family.moe, f"model.lora.experts is set, but {spec.name} has no experts.")
-        if self.quantization:
+        if self.is_quantized:
             require(not spec.random_weights, "model.quantization needs stored weights, not model.random_weights.")
             require(
                 "language" not in self.train,
@@ -97,6 +98,7 @@ class Tuning:
     def description(self, settings: dict[str, Any], step: int, metrics: dict[str, float]) -> Description:
         inherited = self.spec.inherited.settings if self.spec.adapter else {}
         lora = inherited.get("lora") if self.spec.adapter else self.lora and asdict(self.lora)
+        settings = settings | ({"base_revision": self.spec.revision} if self.spec.revision else {})
         return Description(
             base=self.spec.name,
             base_fingerprint=self.spec.fingerprint,

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from torch.optim.lr_scheduler import LambdaLR
+
 from vl_lightning.errors import require
 from vl_lightning.options import Scheduler
 
@@ -63,3 +65,7 @@ class Schedule:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.cuts, self.plateau.value, self.plateau.waited = state["cuts"], state["best"], state["waited"]
+
+
+class FollowsSchedule(LambdaLR):
+    """Tells the kit's scheduler from one that a subclass has made."""

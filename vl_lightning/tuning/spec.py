@@ -7,9 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import transformers
 import xxhash
 from huggingface_hub import snapshot_download
 from transformers import (
+    CONFIG_MAPPING,
     AddedToken,
     AutoConfig,
     AutoProcessor,
@@ -18,7 +20,7 @@ from transformers import (
     ProcessorMixin,
 )
 
-from vl_lightning.errors import UserError, did_you_mean, require
+from vl_lightning.errors import UserError, did_you_mean, require, require_extra
 from vl_lightning.families.registry import family_of
 from vl_lightning.files import digest, read_json
 from vl_lightning.tuning.adapter import DESCRIPTION, Adapter, Description, read_description
@@ -27,7 +29,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt"]
 _FINGERPRINT_BYTES = 1 << 16
 
 
-def model_folder(name: str, key: str, weights: bool = False) -> Path:
+def model_folder(name: str, key: str, weights: bool = False, revision: str | None = None) -> Path:
     """A local folder as it is, or the snapshot of a Hub repository."""
     path = Path(name).expanduser()
     if path.is_dir():
@@ -35,7 +37,8 @@ def model_folder(name: str, key: str, weights: bool = False) -> Path:
     is_hub_id = name.count("/") == 1 and name[0] not in "./~" and not path.parent.is_dir()
     require(is_hub_id, f"{key}: there is no folder {name!r}. Give a model's folder or a Hub id such as Qwen/<name>.")
     try:
-        return Path(snapshot_download(name, allow_patterns=_SMALL_FILES + ["*.safetensors"] * weights))
+        patterns = _SMALL_FILES + ["*.safetensors"] * weights
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the client raises its HTTP library's errors beside its own
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UserError(
@@ -53,14 +56,23 @@ class ModelSpec:
         base: str | None = None,
         config_overrides: dict[str, Any] | None = None,
         random_weights: bool = False,
+        revision: str | None = None,
     ) -> None:
-        folder = model_folder(name_or_path, "model.name_or_path")
+        require(
+            not (revision and Path(name_or_path).expanduser().is_dir()),
+            f"model.revision is for a Hub id, and {name_or_path} is a folder. Remove it.",
+        )
+        folder = model_folder(name_or_path, "model.name_or_path", revision=revision)
         self.adapter = None
         if Adapter.is_at(folder):
-            self.adapter = Adapter.open(model_folder(name_or_path, "model.name_or_path", weights=True))
-            name_or_path = base or self.adapter.description.base
+            self.adapter = Adapter.open(model_folder(name_or_path, "model.name_or_path", True, folder.name))
+            trained_on = self.adapter.description
+            name_or_path = base or trained_on.base
+            revision = trained_on.settings.get("base_revision") if name_or_path == trained_on.base else None
             require(name_or_path, f"The adapter in {folder} does not name its base model. Give it as model.base.")
-            folder = model_folder(name_or_path, f"The base model of {folder} (model.base names another)")
+            folder = model_folder(
+                name_or_path, f"The base model of {folder} (model.base names another)", False, revision
+            )
         else:
             require(base is None, "model.base is only for when model.name_or_path is an adapter; remove it.")
         self.inherited = self.adapter.description if self.adapter else Description()
@@ -69,6 +81,8 @@ class ModelSpec:
             self.inherited = replace(read_description(folder / DESCRIPTION), config_overrides={})
         self.folder = folder
         self.name = str(folder) if Path(name_or_path).expanduser().is_dir() else name_or_path
+        self.revision = None if self.name == str(folder) else folder.name
+        """The commit of a base on the Hub. All its files come from that one."""
         self.config_overrides = config_overrides or self.inherited.config_overrides
         self.random_weights = random_weights or self.inherited.random_weights
 
@@ -78,6 +92,10 @@ class ModelSpec:
         )
         self._stored_config = read_json(folder / "config.json")
         self.family = family_of(self._stored_config.get("model_type"), self.name)
+        if self.family.needs_transformers and self._stored_config["model_type"] not in CONFIG_MAPPING:
+            wanted = f"transformers {self.family.needs_transformers} or later"
+            raise UserError(f"{self.name} needs {wanted}, and this is {transformers.__version__}. Upgrade it.")
+        self.stored_quantization = _stored_quantization(self._stored_config, self.name)
         self.config = self._read_config()
         self.frontend = self.family.frontend(self.config)
         require(
@@ -104,10 +122,13 @@ class ModelSpec:
         except Exception as error:  # configs validate their fields with error classes of their own
             raise UserError(f"The config of {self.name} is not valid: {error}") from error
 
+    @cached_property
+    def _folder_with_weights(self) -> Path:
+        return model_folder(self.name, "model.name_or_path", True, self.revision)
+
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
-        folder = model_folder(self.name, "model.name_or_path", weights=True)
-        files = sorted(folder.glob("model*.safetensors"))
+        files = sorted(self._folder_with_weights.glob("model*.safetensors"))
         require(
             files,
             f"{self.name} has no model*.safetensors files (pickled weights are not read). "
@@ -153,6 +174,21 @@ class ModelSpec:
         """Not as special tokens, which stock code leaves out of an answer. Those of a chat's structure stay so."""
         own = [token for token in tokens if not re.fullmatch(f"<{self.frontend.markers.structure}", token)]
         tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in own])
+
+
+def _stored_quantization(config: dict[str, Any], name: str) -> str | None:
+    """nf4 or int8 for a base that bitsandbytes has saved. The other kinds need kernels that have no backward pass."""
+    stored = config.get("quantization_config")
+    if not stored:
+        return None
+    method = stored.get("quant_method", "bitsandbytes") if isinstance(stored, dict) else stored
+    require(
+        method == "bitsandbytes",
+        f"{name} is stored quantized ({method}), which cannot be trained. Give the unquantized model as "
+        "model.name_or_path; to save memory, set model.quantization to nf4.",
+    )
+    require_extra("bitsandbytes", f"{name}, which is stored quantized,")
+    return "int8" if stored.get("load_in_8bit") else "nf4"
 
 
 def _overridden(values: dict[str, Any], overrides: dict[str, Any], key: str) -> dict[str, Any]:

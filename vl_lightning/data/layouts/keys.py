@@ -17,7 +17,7 @@ GROUPS = (CHAT, IMAGES, VIDEOS, QUESTION, ANSWER, SYSTEM, OPTIONS, SPANS, ID)
 TEXT = (*QUESTION, *ANSWER, *SYSTEM, "input")
 ALL = (
     *(key for group in GROUPS for key in group),
-    *("texts", "input", "history", "answers", "tools", "objects", "detections", "vid"),
+    *("texts", "input", "history", "answers", "tools", "objects", "detections", "vid", "chosen", "rejected"),
 )
 # Other names for a row's media. They count where it has none of ours, and the value is a file.
 MEDIA_ALIAS = re.compile(

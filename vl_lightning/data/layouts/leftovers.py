@@ -14,7 +14,7 @@ from vl_lightning.data.media.kinds import kind_of
 from vl_lightning.data.row import Row
 from vl_lightning.errors import RowError
 
-REJECTED_UNUSED = "the row has a rejected answer too; only the chosen one is learned"
+REJECTED_UNUSED = "the row has a rejected answer too; only the chosen one is learned, unless model.objective is DPO"
 
 # Each is matched against a key in lower case, with "_" between its words.
 _MEDIA = re.compile(r"(?:^|_)(?:image|img|photo|picture|video|frames|audio|screenshot)")
@@ -61,10 +61,10 @@ def refusal(item: Unread, row: Row, locator: Locator, predicting: bool) -> RowEr
         )
         return refused("answer marked bad", remedy)
     if is_top and _CHOSEN.search(key):
-        remedy = f"Pairs are for DPO, not for SFT. To learn this answer, add `columns: {{answer: {name}}}`."
+        remedy = f"For pairs, set model.objective to DPO. To learn this answer, add `columns: {{answer: {name}}}`."
         return refused("unread preference", remedy)
     if is_top and not is_answered and _SOLUTION.match(key):
-        remedy = f"Prompts with a reference are for GRPO, not for SFT. To learn it, add `columns: {{answer: {name}}}`."
+        remedy = f"To reward it, set model.objective to GRPO. To learn it, add `columns: {{answer: {name}}}`."
         return refused("unread answer", remedy)
     if not is_top and _WEIGHT.match(key) and key not in ("loss", "loss_weight", "loss_scale"):
         return refused("unread loss setting", f"Write it as `loss` or `loss_weight` on the turn, or add {ignore}.")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vl_lightning.data.layouts import keys, leftovers
+from vl_lightning.data.layouts import keys, leftovers, post_training
 from vl_lightning.data.layouts.choices import place_options, read_options
 from vl_lightning.data.layouts.content import read_content
 from vl_lightning.data.layouts.draft import Draft
@@ -19,7 +19,7 @@ from vl_lightning.data.layouts.temporal import Span, is_temporal, read_spans, re
 from vl_lightning.data.layouts.values import Record, as_text, first, objects_at, present
 from vl_lightning.data.layouts.watched import Unread, Watched, objects_read, peek
 from vl_lightning.data.limits import brief
-from vl_lightning.data.row import Image, Row, Video
+from vl_lightning.data.row import Image, Row, Takes, Video
 from vl_lightning.errors import RowError
 from vl_lightning.options import Source
 
@@ -36,6 +36,7 @@ class RowReader:
         folder: Where its data file lies.
         target_readers: The heads' `target` methods. The keys that they read count as used.
         knows_captions: The model learned `text` as the answer, so it is no question when predicting either.
+        columns: Keys that the objective reads.
     """
 
     def __init__(
@@ -46,20 +47,34 @@ class RowReader:
         target_readers: Sequence[Callable[[Row], object]] = (),
         predicting: bool = False,
         knows_captions: bool = False,
+        takes: Takes = "answers",
+        columns: Sequence[str] = (),
     ) -> None:
+        self._takes, self._columns = takes, columns
         self._source, self._renamer = source, Renamer(source)
         self._locator = Locator(source.media_root, folder, allow_urls)
         self._target_readers, self._predicting, self._knows_captions = target_readers, predicting, knows_captions
 
     def __call__(self, record: Record) -> Row:
+        if self._takes == "pairs" and post_training.is_pair(self._renamer(record, [])[0]):
+            return post_training.as_pair(self._read(record, "chosen"), self._read(record, "rejected"))
+        return self._read(record, None)
+
+    def _read(self, record: Record, side: str | None) -> Row:
         notes: list[str] = []
         self._locator.tried = []
         known, overridden = self._renamer(record, notes)
+        replaces_answer = side is not None and post_training.keep_side(known, rejected=side == "rejected")
+        if self._takes == "prompts":
+            post_training.adopt_prompt_keys(known)
         media, answers = self._media(known), read_answers(known)
         spans: tuple[Span, ...] = ()
         if key := present(known, keys.CHAT):
             drafts = read_messages(objects_at(known, key, "the messages"), self._locator)
-            if self._renamer.names_the_answer and drafts and drafts[-1].role != "assistant":
+            if replaces_answer and drafts and drafts[-1].role == "assistant":
+                drafts.pop()
+            has_answer_key = replaces_answer or self._renamer.names_the_answer or self._takes == "prompts"
+            if has_answer_key and drafts and drafts[-1].role != "assistant":
                 drafts += read_answer(known, answers, self._locator, notes)
         elif "texts" in known:
             drafts = [draft for pair in objects_at(known, "texts", "texts") for draft in read_pair(pair)]
@@ -130,7 +145,7 @@ class RowReader:
             except RowError:
                 if not self._predicting:
                     raise
-        of_heads, names = set(map(keys.plain, fields.read)), []
+        of_heads, names = set(map(keys.plain, [*fields.read, *self._columns])), []
         for item in unread:
             if item.path[0] in of_heads and len(item.path) == 1 or self._renamer.ignores(item.path):
                 continue

@@ -29,17 +29,18 @@ class Qwen(Family):
     video_time: VideoTime
     boxes: Boxes
     plain_norms: bool = True
-    row_mixers: tuple[str, ...] = ()
-    """Children of a decoder layer that mix tokens outside the attention interface, and so must run row by row."""
+    is_hybrid: bool = False
+    """Most layers have linear attention."""
     prefix_cost: float = Family.prefix_cost
     shares_prefixes: bool = True
     moe: bool = False
+    needs_transformers: str | None = None
 
     def frontend(self, config: PretrainedConfig) -> QwenFrontend:
         return QwenFrontend.of(config, self.video_time, self.boxes)
 
     def backbone(self, model: PreTrainedModel) -> QwenBackbone:
-        return QwenBackbone(model, self.plain_norms, self.row_mixers)
+        return QwenBackbone(model, self.plain_norms, packs_attention=self.shares_prefixes)
 
     @contextmanager
     def loading(self, config: PretrainedConfig, files: list[Path]) -> Iterator[None]:
@@ -64,8 +65,8 @@ class Qwen(Family):
         return "has n-gram embeddings, which give wrong results under FSDP" if has_ngrams else None
 
     def notes(self) -> list[str]:
-        if self.row_mixers and find_spec("fla") is None:
-            return ["flash-linear-attention is not installed, so the linear-attention layers use a slow loop."]
+        if self.is_hybrid and find_spec("fla") is None:
+            return ["Without flash-linear-attention (the `fla` extra), the linear-attention layers use a slow loop."]
         return []
 
 
@@ -78,9 +79,9 @@ def _has_transposed_experts(config: PretrainedConfig, files: list[Path]) -> bool
 
 
 _QWEN3 = Qwen("stamps", "thousandths")
-_QWEN3_5 = replace(_QWEN3, plain_norms=False, row_mixers=("linear_attn",), prefix_cost=1.0)
+_QWEN3_5 = replace(_QWEN3, plain_norms=False, is_hybrid=True, prefix_cost=0.25)
 # Ties in the indexer's top-k are broken by the row's length, so a prefix's output depends on what follows it.
-_QWEN4 = replace(_QWEN3_5, row_mixers=("linear_attn", "self_attn", "ple"), shares_prefixes=False)
+_QWEN4 = replace(_QWEN3_5, shares_prefixes=False, needs_transformers="5.27")
 
 FAMILIES = {
     "qwen2_vl": Qwen("index", "tagged"),

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vl_lightning.families.backbone import PackPass
+from vl_lightning.families import stages
+from vl_lightning.families.backbone import Fuse, PackPass
 
 
 def patch_matmul(conv: nn.Conv3d, patches: Tensor) -> Tensor:
@@ -20,6 +21,25 @@ def all_pictures_at_once(forward: Callable[..., Tensor], hidden: Tensor, cu_seql
     return forward(hidden, cu_seqlens=torch.tensor([0, len(hidden)]), picture_bounds=cu_seqlens, **kwargs)
 
 
+def staged_tower_block(
+    fuse: Fuse, block: Any, seed: Tensor, hidden: Tensor, *, cu_seqlens: Tensor, position_embeddings: Any, **_: Any
+) -> Tensor:
+    states = fuse(_before_picture_attention)(block, seed, hidden, *position_embeddings)
+    attended = stages.attend(block.attn, *states, picture_bounds=cu_seqlens)
+    return fuse(_after_picture_attention)(block, seed, hidden, attended)
+
+
+def _before_picture_attention(block: Any, seed: Tensor, hidden: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    [states] = stages.project(block.norm1(hidden), [block.attn.qkv], seed)
+    query, key, value = states.unflatten(1, (3, block.attn.num_heads, -1)).unbind(1)
+    return [*(stages.rotate(item.float(), cos.float(), sin.float()).to(value.dtype) for item in (query, key)), value]
+
+
+def _after_picture_attention(block: Any, seed: Tensor, hidden: Tensor, attended: Tensor) -> Tensor:
+    hidden = hidden + stages.project(attended, [block.attn.proj], seed + 10)[0]
+    return hidden + stages.mlp(block.mlp, block.norm2(hidden), seed + 20)
+
+
 def add_deepstack(level: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Stock code adds these through a boolean mask, which waits for the device."""
     hidden, pack_pass = forward(*args, **kwargs), kwargs.get("pack_pass")
@@ -30,11 +50,10 @@ def add_deepstack(level: int, forward: Callable[..., Tensor], *args: Any, **kwar
 
 
 def row_by_row(forward: Callable[..., Any], *args: Any, pack_pass: PackPass | None = None, **kwargs: Any) -> Any:
-    """Recurrent state, convolutions and n-grams would leak from row to row. Each row here starts from its prefix."""
+    """For Qwen4, whose recurrent state, convolutions and n-grams would leak from row to row."""
     if pack_pass is None:
         return forward(*args, **kwargs)
-    visibility = pack_pass.pack.visibility
-    lengths = visibility.row_lengths
+    lengths = pack_pass.pack.visibility.row_lengths
     pack_length = len(pack_pass.pack.input_ids)
 
     def by_row(value: Any) -> list[Any]:
@@ -44,12 +63,11 @@ def row_by_row(forward: Callable[..., Any], *args: Any, pack_pass: PackPass | No
             return [value] * len(lengths)
         if value.shape[1] == pack_length + 1:  # Qwen4's mask counts the tokens before each position
             return [value[:, : length + 1] for length in lengths]
-        rows = value.index_select(1, visibility.visible) if visibility.has_shared else value
-        return list(rows.split(lengths, dim=1))
+        return list(value.split(lengths, dim=1))
 
     row_args, row_kwargs = [by_row(value) for value in args], {name: by_row(value) for name, value in kwargs.items()}
     outputs = []
-    for row, segment in enumerate(visibility.segments):
+    for row in range(len(lengths)):
         output = forward(*(values[row] for values in row_args), **{name: v[row] for name, v in row_kwargs.items()})
-        outputs.append((output[0] if isinstance(output, tuple) else output)[:, segment.shared :])
+        outputs.append(output[0] if isinstance(output, tuple) else output)
     return (torch.cat(outputs, dim=1), None) if isinstance(output, tuple) else torch.cat(outputs, dim=1)

@@ -93,15 +93,15 @@ def _text_config(model_type: str, width: int, layers: int) -> dict[str, Any]:
         config["head_dim"] = 16
     if family.moe:
         config |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": width // 2}
-    if family.row_mixers:
+    if family.is_hybrid:
         rope |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
-        attention = "indexed_attention" if "self_attn" in family.row_mixers else "full_attention"
+        attention = "full_attention" if family.shares_prefixes else "indexed_attention"
         config["layer_types"] = [attention if number % 2 else "linear_attention" for number in range(layers)]
         config |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
         config |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
         if family.moe:
             config["shared_expert_intermediate_size"] = width // 2
-    if "ple" in family.row_mixers:
+    if not family.shares_prefixes:
         config |= {"hc_count": 2, "hc_lowrank": 8, "indexer_n_heads": 16, "indexer_kv_heads": 1}
         config |= {"indexer_head_dim": 16, "indexer_budget": 32, "indexer_compress_ratio": 4}
         if family.moe:

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from vl_lightning.families.backbone import Backbone, PackPass
-from vl_lightning.pack import Grid, PackedMedia
+from vl_lightning.families import stages
+from vl_lightning.families.backbone import Backbone, Fuse, PackPass, Staged, TokenPass
+from vl_lightning.pack import Grid
 
 
 class SmolBackbone(Backbone):
@@ -35,15 +36,29 @@ class SmolBackbone(Backbone):
     def merge(self, inputs: Tensor) -> Tensor:
         return self.connector.modality_projection(inputs)
 
-    def hidden(self, embeddings: Tensor, pack_pass: PackPass) -> Tensor:
-        return self.language(
-            inputs_embeds=embeddings,
-            position_ids=pack_pass.pack.positions,
-            # Never read. Given none, Llama would build an L x L mask from the positions.
-            attention_mask=embeddings.new_zeros(1, 1, 1, 1),
-            use_cache=False,
-            pack_pass=pack_pass,
-        ).last_hidden_state
+    def hidden(self, embeddings: Tensor, positions: Tensor, **passing: PackPass | TokenPass) -> Tensor:
+        # Never read. Given none, Llama would build an L x L mask from the positions.
+        mask = embeddings.new_zeros(1, 1, 1, 1)
+        inputs = {"inputs_embeds": embeddings, "position_ids": positions, "attention_mask": mask}
+        return self.language(**inputs, use_cache=False, **passing).last_hidden_state
 
-    def generation_inputs(self, input_ids: Tensor, media: list[PackedMedia], features: list[Tensor]) -> dict[str, Any]:
-        return {"mm_encoder_outputs": {"image": BaseModelOutputWithPooling(pooler_output=[own[0] for own in features])}}
+    def staged(self, block: nn.Module) -> Staged:
+        return _tower_block if block in self.tower_blocks else stages.decoder_layer
+
+
+def _tower_block(fuse: Fuse, block: Any, seed: Tensor, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+    attention, patches = block.self_attn, hidden.flatten(0, 1)  # (tiles x patches, width)
+    states = fuse(_before_tile_attention)(block, seed, patches)
+    query, key, value = (item.view(*hidden.shape[:2], attention.num_heads, -1).transpose(1, 2) for item in states)
+    attended = F.scaled_dot_product_attention(query, key, value, scale=attention.scale).transpose(1, 2)
+    return fuse(_after_tile_attention)(block, seed, patches, attended.reshape(patches.shape)).view(hidden.shape)
+
+
+def _before_tile_attention(block: Any, seed: Tensor, hidden: Tensor) -> list[Tensor]:
+    attention = block.self_attn
+    return stages.project(block.layer_norm1(hidden), [attention.q_proj, attention.k_proj, attention.v_proj], seed)
+
+
+def _after_tile_attention(block: Any, seed: Tensor, hidden: Tensor, attended: Tensor) -> Tensor:
+    hidden = hidden + stages.project(attended, [block.self_attn.out_proj], seed + 10)[0]
+    return hidden + stages.mlp(block.mlp, block.layer_norm2(hidden), seed + 20)

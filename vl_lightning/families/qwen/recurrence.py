@@ -1,0 +1,187 @@
+"""Qwen3.5's linear attention over a pack. Each branch goes on from the state that its prefix has left."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# These two run flash-linear-attention's kernels where that is installed.
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule, torch_recurrent_gated_delta_rule
+
+from vl_lightning.families import stages
+from vl_lightning.families.backbone import Fuse, PackPass, TokenPass
+from vl_lightning.pack import Visibility, upload
+
+_CHUNK = 64  # the delta rule pads to this
+_LEAST_TRUNK = 16  # a shorter common stretch is cheaper to repeat than to give a call of its own
+
+
+def linear_attention(mixer: Any, forward: Callable[..., Tensor], hidden_states: Tensor, **kwargs: Any) -> Tensor:
+    passing = kwargs.get("pack_pass") or kwargs.get("token_pass")
+    if passing is None:
+        return forward(hidden_states, **kwargs)
+    mixed, gate, b, a = (projection(hidden_states)[0] for projection in _projections(mixer))
+    mix = _mix_pack if isinstance(passing, PackPass) else _mix_token
+    return mixer.out_proj(_gated(mixer, mix(mixer, passing, mixed, b, a), gate)[None])
+
+
+def staged_layer(fuse: Fuse, layer: Any, seed: Tensor, hidden: Tensor, *, pack_pass: PackPass, **_: Any) -> Tensor:
+    mixed, gate, b, a = fuse(_before)(layer, seed, hidden[0])
+    output = _mix_pack(layer.linear_attn, pack_pass, mixed, b, a)
+    return stages.with_experts(layer, fuse(_after)(layer, seed, hidden[0], output, gate))
+
+
+def _before(layer: Any, seed: Tensor, hidden: Tensor) -> list[Tensor]:
+    return stages.project(stages.stock(layer.input_layernorm, hidden), _projections(layer.linear_attn), seed)
+
+
+def _after(layer: Any, seed: Tensor, hidden: Tensor, output: Tensor, gate: Tensor) -> Tensor:
+    mixer = layer.linear_attn
+    update = stages.project(_gated(mixer, output, gate), [mixer.out_proj], seed + 10)[0]
+    return stages.with_mlp(layer, seed, hidden + update)
+
+
+def _projections(mixer: Any) -> list[Any]:
+    return [mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_b, mixer.in_proj_a]
+
+
+def _gated(mixer: Any, output: Tensor, gate: Tensor) -> Tensor:
+    """(L, heads, size) and (L, heads x size) -> (L, heads x size)."""
+    return mixer.norm(output, gate.view(output.shape)).flatten(1)
+
+
+def _rule_inputs(mixer: Any, convolved: Tensor, b: Tensor, a: Tensor) -> list[Tensor]:
+    """The queries, keys and values, (L, heads, size), and the decays and write strengths, (L, heads)."""
+    query, key, value = F.silu(convolved).split([mixer.key_dim, mixer.key_dim, mixer.value_dim], dim=-1)
+    query, key = (item.unflatten(1, (mixer.num_k_heads, -1)) for item in (query, key))
+    if (repeats := mixer.num_v_heads // mixer.num_k_heads) > 1:
+        query, key = (item.repeat_interleave(repeats, dim=1) for item in (query, key))
+    decay = -mixer.A_log.float().exp() * F.softplus(a.float() + mixer.dt_bias)
+    return [query, key, value.unflatten(1, (mixer.num_v_heads, -1)), decay, b.sigmoid()]
+
+
+def _delta_rule(rule: Callable[..., Any], inputs: list[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+    *states, decay, strength = inputs
+    options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    with torch.autocast(decay.device.type, enabled=False):  # the plain loop works in fp32
+        return rule(*states, g=decay, beta=strength, **options)
+
+
+def _mix_token(mixer: Any, token_pass: TokenPass, mixed: Tensor, b: Tensor, a: Tensor) -> Tensor:
+    window, state = token_pass.states[mixer.layer_idx]
+    window = torch.cat([window, mixed[:, None]], dim=1)  # (samples, kernel, channels)
+    convolved = (window.float() * mixer.conv1d.weight[:, 0].T).sum(dim=1).to(mixed.dtype)
+    inputs = [item[:, None] for item in _rule_inputs(mixer, convolved, b, a)]
+    output, state = _delta_rule(torch_recurrent_gated_delta_rule, inputs, state)
+    token_pass.states[mixer.layer_idx] = window[:, 1:], state
+    return output[:, 0]
+
+
+def _mix_pack(mixer: Any, pack_pass: PackPass, mixed: Tensor, b: Tensor, a: Tensor) -> Tensor:
+    if "recurrence" not in pack_pass.derived:
+        pack_pass.derived["recurrence"] = _plan(pack_pass.pack.visibility, mixer.conv_kernel_size - 1, mixed.device)
+    plan: _Plan = pack_pass.derived["recurrence"]
+    mixed = _with_blank(mixed)
+    convolved = F.conv1d(mixed.index_select(0, plan.with_context).T[None], mixer.conv1d.weight, groups=mixer.conv_dim)
+    inputs = _rule_inputs(mixer, convolved[0].T.index_select(0, plan.own), b, a)
+    inputs = [_with_blank(item) for item in inputs]  # a blank token leaves the state as it is
+    outputs: list[Tensor] = []
+    states: list[Tensor] = []
+    for tokens, parents in plan.calls:
+        batch = [item.index_select(0, tokens.flatten()).unflatten(0, tokens.shape) for item in inputs]
+        start = None if parents is None else torch.cat(states).index_select(0, parents)
+        output, state = _delta_rule(torch_chunk_gated_delta_rule, batch, start)
+        outputs.append(output.flatten(0, 1))
+        states.append(state)
+    if pack_pass.kept:
+        pack_pass.kept.states[mixer.layer_idx] = mixed[plan.last_tokens], torch.cat(states)[plan.last_pieces]
+    return torch.cat(outputs).index_select(0, plan.sources)
+
+
+def _with_blank(states: Tensor) -> Tensor:
+    return torch.cat([states, states.new_zeros(1, *states.shape[1:])])
+
+
+class _Piece(NamedTuple):
+    """A stretch of tokens that all rows below it share."""
+
+    tokens: np.ndarray
+    parent: int | None
+    depth: int
+
+
+@dataclass
+class _Plan:
+    """Indices into the pack, in which the place after the last token stands for a blank one."""
+
+    with_context: Tensor
+    """Each segment, after the tokens that its convolution reaches back to."""
+    own: Tensor
+    """The segments' places in the convolution's output."""
+    calls: list[tuple[Tensor, Tensor | None]]
+    """(pieces, length) tokens, and each piece's parent among the pieces of earlier calls."""
+    sources: Tensor
+    """Each token's place in the calls' outputs."""
+    last_tokens: Tensor
+    last_pieces: Tensor
+    """Of each row, to go on from."""
+
+
+def _plan(visibility: Visibility, reach: int, device: torch.device) -> _Plan:
+    segments, blank = visibility.segments, sum(segment.length for segment in visibility.segments)
+    padded = [np.concatenate([np.full(reach, blank), row]) for row in visibility.rows()]
+    with_context = np.concatenate([row[segment.shared :] for row, segment in zip(padded, segments, strict=True)])
+    own = np.arange(blank) + reach * np.repeat(np.arange(len(segments)), [segment.length for segment in segments])
+
+    pieces, leaves = _pieces(visibility)
+    alike = defaultdict(list)
+    for number, piece in enumerate(pieces):
+        alike[piece.depth, ((len(piece.tokens) - 1) // _CHUNK).bit_length()].append(number)
+    places: dict[int | None, int] = {}
+    calls, sources, done = [], np.zeros(blank + 1, np.int64), 0
+    for (depth, _), members in sorted(alike.items()):
+        tokens = np.full((len(members), max(len(pieces[number].tokens) for number in members)), blank)
+        for line, number in zip(tokens, members, strict=True):
+            line[: len(pieces[number].tokens)] = pieces[number].tokens
+            places[number] = len(places)
+        sources[tokens.ravel()] = done + np.arange(tokens.size)
+        done += tokens.size
+        parents = upload(np.array([places[pieces[number].parent] for number in members]), device) if depth else None
+        calls.append((upload(tokens, device), parents))
+    last_tokens, last_pieces = np.stack([row[-reach:] for row in padded]), np.array([places[leaf] for leaf in leaves])
+    return _Plan(
+        upload(with_context, device),
+        upload(own, device),
+        calls,
+        upload(sources[:-1], device),
+        upload(last_tokens, device),
+        upload(last_pieces, device),
+    )
+
+
+def _pieces(visibility: Visibility) -> tuple[list[_Piece], list[int | None]]:
+    """The tree of the rows' common stretches, and the piece that each row ends with."""
+    rows, shared = visibility.rows(), [segment.shared for segment in visibility.segments]
+    pieces: list[_Piece] = []
+    leaves: list[int | None] = [None] * len(rows)
+    waiting: list[tuple[range, int, int | None]] = [(tree, 0, None) for tree in visibility.trees()]
+    while waiting:
+        members, start, parent = waiting.pop()
+        is_leaf = len(members) == 1
+        stop = len(rows[members[0]]) if is_leaf else min(shared[row] for row in members[1:])
+        if stop - start >= (1 if is_leaf else _LEAST_TRUNK):
+            depth = 0 if parent is None else pieces[parent].depth + 1
+            pieces.append(_Piece(rows[members[0]][start:stop], parent, depth))
+            start, parent = stop, len(pieces) - 1
+        if is_leaf:
+            leaves[members[0]] = parent
+            continue
+        forks = [members.start, *(row for row in members[1:] if shared[row] == stop), members.stop]
+        waiting += [(range(first, last), start, parent) for first, last in pairwise(forks)]
+    return pieces, leaves

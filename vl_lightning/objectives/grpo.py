@@ -1,0 +1,244 @@
+"""Group relative policy optimisation: samples that are rewarded above their group's mean become likelier."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vl_lightning.data.row import Row
+from vl_lightning.data.sample import Sample
+from vl_lightning.errors import RowError, UserError, require, require_choice
+from vl_lightning.files import seed_of
+from vl_lightning.objectives import rollouts
+from vl_lightning.objectives.base import Objective, Policy, Scored, Term, Terms
+from vl_lightning.objectives.rewards import Asked, Rewards
+from vl_lightning.objectives.rollouts import Group, Groups, Key
+from vl_lightning.options import Generation, require_positive
+from vl_lightning.pack import IGNORE, Batch, Generated, StepTotals, upload
+
+_LARGEST_EXPONENT = 20.0
+
+
+class _Trained(NamedTuple):
+    """A sample that gets a training pass."""
+
+    key: Key
+    copy: int
+    advantage: float
+    weight: float
+    """Of each of its tokens, before the step's divisor."""
+
+
+class GRPO(Objective):
+    """Samples answers to each prompt, rewards them, and learns from the differences.
+
+    Args:
+        rewards: Names of metrics, `format`, or functions, as objects or import paths.
+        generations: Samples for each prompt.
+        max_new_tokens: The longest sample.
+        temperature: Of the sampling, and of the probabilities that train.
+        beta: Adds this much KL divergence from the weights that the run started from.
+        reward_weights: One for each reward. Null: 1 each.
+        loss: The mean over the step's tokens (dapo), over each sample's (grpo), or over all that could be (dr_grpo).
+        scale_rewards: Divide advantages by their group's deviation.
+        drop_truncated: Leave samples that were cut off out of the loss. Their rewards still count in the group.
+        updates: Optimizer steps on the same samples.
+        clip: With several updates: how far the probability ratio may fall below 1 and still get a gradient.
+        clip_high: Likewise above 1. Null: as `clip`.
+        ratio: Take that ratio for each token, or as the geometric mean over a sample.
+    """
+
+    takes = "prompts"
+
+    def __init__(
+        self,
+        rewards: list[str | Callable[..., Any]],
+        generations: int = 8,
+        max_new_tokens: int = 256,
+        temperature: float = 1.0,
+        beta: float = 0.0,
+        reward_weights: list[float] | None = None,
+        loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo",
+        scale_rewards: bool = True,
+        drop_truncated: bool = False,
+        updates: int = 1,
+        clip: float = 0.2,
+        clip_high: float | None = None,
+        ratio: Literal["token", "sequence"] = "token",
+    ) -> None:
+        require(generations >= 2, f"model.objective.generations is {generations}; a group needs at least 2 samples.")
+        require_positive("model.objective", max_new_tokens=max_new_tokens, temperature=temperature, updates=updates)
+        require_positive("model.objective", clip=clip, clip_high=clip_high)
+        require(beta >= 0, f"model.objective.beta is {beta}; it must be 0 or more.")
+        require_choice("model.objective.loss", loss, ("dapo", "grpo", "dr_grpo"))
+        require_choice("model.objective.ratio", ratio, ("token", "sequence"))
+        self.rewards = Rewards(rewards, reward_weights)
+        self.init_args["rewards"] = [reward.path for reward in self.rewards.each]
+        self.generations, self.max_new_tokens, self.temperature = generations, max_new_tokens, temperature
+        self.beta, self.uses_reference, self.kind = beta, beta > 0, loss
+        self.scale_rewards, self.drop_truncated, self.updates = scale_rewards, drop_truncated, updates
+        self.bounds, self.ratio = (1 - clip, 1 + (clip_high or clip)), ratio
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(name for reward in self.rewards.each for name in reward.columns)
+
+    def variants(self, row: Row) -> list[Row]:
+        has_reference = row.turns[-1].role == "assistant" or row.answers or row.spans
+        if not has_reference and all(reward.needs_reference for reward in self.rewards.each):
+            detail = (
+                f"the rewards compare with a right answer, and the row's keys are {', '.join(map(str, row.fields))}"
+            )
+            raise RowError("no reference", detail, "Name its key in the source, as in `columns: {answer: label}`.")
+        return [row]
+
+    def sample(self, batches: list[Batch], seeds: list[list[int]], policy: Policy) -> list[list[list[Generated]]]:
+        """By batch, by row of `batch.samples`, and by copy. Override it to take the samples from elsewhere."""
+        return policy.sample(batches, Generation(self.max_new_tokens, self.temperature), self.generations, seeds)
+
+    def prepare(self, batches: list[Batch], policy: Policy) -> None:
+        if not policy.is_training:
+            self._judge_answers(batches, policy)
+            return
+        keys = _keys(batches, policy)
+        is_fresh = policy.step_in_epoch % self.updates == 0
+        groups = self._sampled(batches, keys, policy) if is_fresh else rollouts.restored(policy.state)
+        policy.log({"loss": 0.0} | rollouts.figures(groups, self.rewards))
+
+        trained, divisor = self._to_train(groups, policy.has_other_losses)
+        prompts = dict(zip(sum(keys, []), (sample for batch in batches for _, sample in batch.samples), strict=True))
+        own = [trained.get(key, []) for key in prompts]
+        packed = [[(it.key[0], _continued(prompts[it.key], groups, it)) for it in group] for group in own]
+        flat, everywhere = sum(own, []), sum(map(len, trained.values()))
+        by_batch = [[flat[place] for place in places] for places in policy.repack(batches, packed)]
+        if self.updates > 1 and is_fresh:
+            _note_old_log_probs(batches, by_batch, groups, policy)
+            policy.state |= rollouts.stored(groups, self.max_new_tokens)
+        references = policy.log_probs(batches, reference=True) if self.beta else [None] * len(batches)
+        for batch, rows, reference in zip(batches, by_batch, references, strict=True):
+            device = batch.pack.input_ids.device
+            batch.pack.extras = {
+                "advantages": upload(np.array([row.advantage for row in rows], np.float32), device),
+                "weights": upload(np.array([row.weight for row in rows], np.float32), device),
+                "reference": reference,
+                "divisor": divisor,
+                "count": divisor / max(everywhere, 1),  # so that the log's mean is over the step's divisor too
+            }
+            if not is_fresh:
+                old = [value for row in rows for value in groups[row.key].old_log_probs[row.copy]]
+                batch.pack.extras["old"] = upload(np.array(old, np.float32), device)
+
+    def loss(self, scored: Scored, step: StepTotals) -> Terms:
+        pack, extras, log_probs = scored.pack, scored.pack.extras, scored.log_probs
+        if "judged" in extras:
+            return extras["judged"]
+        lengths = [row.labels for row in pack.rows]
+
+        def logged(values: Tensor) -> Term:
+            return Term(scored.by_row(values.detach().float()), lengths, 1, weight=0.0)
+
+        log_ratio = log_probs - extras.get("old", log_probs.detach())
+        if self.ratio == "sequence":
+            log_ratio = (scored.by_row(log_ratio) / scored.by_row(torch.ones_like(log_ratio)))[pack.label_rows]
+        ratio, advantages = log_ratio.clamp(max=_LARGEST_EXPONENT).exp(), extras["advantages"][pack.label_rows]
+        free, clipped = ratio * advantages, ratio.clamp(*self.bounds) * advantages
+        losses, terms = -torch.minimum(free, clipped), {}
+        if self.updates > 1:
+            terms["clipped_share"] = logged(clipped < free)
+        if self.beta:
+            gap = (extras["reference"] - log_probs).clamp(max=_LARGEST_EXPONENT)
+            # The ratio is 1 on fresh samples, but its gradient makes this that of the true divergence.
+            divergence = (gap.exp() - gap - 1) * ratio
+            losses, terms["kl"] = losses + self.beta * divergence, logged(divergence)
+        sums = scored.by_row(losses) * extras["weights"]
+        return {"loss": Term(sums, [extras["count"]] * len(lengths), extras["divisor"])} | terms
+
+    def _sampled(self, batches: list[Batch], keys: list[list[Key]], policy: Policy) -> Groups:
+        """Those of all ranks."""
+        started = time.perf_counter()
+        seeds = [[seed_of(policy.seed, policy.step, key) for key in own] for own in keys]
+        answers = sum(self.sample(batches, seeds, policy), [])
+        seconds = time.perf_counter() - started
+        own = zip(sum(keys, []), map(Group, answers, self._rewarded(batches, answers, policy)), strict=True)
+        ranks = policy.from_every_rank((dict(own), seconds))
+        groups = dict(sorted(item for found, _ in ranks for item in found.items()))
+        policy.log({"sampling_seconds": max(seconds for _, seconds in ranks)})
+        policy.show(rollouts.shown(groups, self.rewards))
+        return groups
+
+    def _rewarded(
+        self, batches: list[Batch], answers: Sequence[Sequence[Generated]], policy: Policy
+    ) -> list[np.ndarray]:
+        """A failure on one rank is raised on all."""
+        rows = [(policy.where(number), sample.exchange) for batch in batches for number, sample in batch.samples]
+        asked = [Asked(where, it, own) for (where, it), own in zip(rows, answers, strict=True) if it]
+        values, failure = [], None
+        try:
+            values = self.rewards(asked)
+        except UserError as error:
+            failure = error
+        for message in filter(None, policy.from_every_rank(failure and str(failure))):
+            raise UserError(message) from failure
+        return values
+
+    def _to_train(self, groups: Groups, has_other_losses: bool) -> tuple[dict[Key, list[_Trained]], float]:
+        """The samples that add to the gradient, and the step's divisor, in which the others count too."""
+        trained, tokens = dict[Key, list[_Trained]](), 0
+        for key, group in groups.items():
+            trained[key] = []
+            advantages = rollouts.advantages(self.rewards.total(group.rewards), self.scale_rewards)
+            for copy, (answer, advantage) in enumerate(zip(group.answers, advantages.tolist(), strict=True)):
+                counts = not (self.drop_truncated and answer.truncated)
+                tokens += counts * len(answer.ids)
+                if counts and (advantage or self.beta) or has_other_losses and copy == 0:
+                    weight = counts / (len(answer.ids) if self.kind == "grpo" else 1)
+                    trained[key].append(_Trained(key, copy, advantage, weight))
+        samples = len(groups) * self.generations
+        return trained, {"dapo": tokens, "grpo": samples, "dr_grpo": samples * self.max_new_tokens}[self.kind]
+
+    def _judge_answers(self, batches: list[Batch], policy: Policy) -> None:
+        """In validation, the rewards of the answers that `model.generation` has given."""
+        values = iter(self._rewarded(batches, [[answer] for it in batches for answer in it.answers or []], policy))
+        names = ["reward", *(f"reward/{name}" for name in self.rewards.names)]
+        for batch in batches:
+            by_place = [next(values)[0] for _ in batch.samples]
+            each = np.array([by_place[row.place] for row in batch.pack.rows]).reshape(-1, len(names) - 1)
+            batch.pack.extras["judged"] = {
+                name: Term(upload(np.nan_to_num(own), batch.pack.input_ids.device), list(own == own), 1, weight=0.0)
+                for name, own in zip(names, [self.rewards.total(each), *each.T], strict=True)
+            }
+
+
+def _keys(batches: list[Batch], policy: Policy) -> list[list[Key]]:
+    """Of this rank's rows, by batch. A row with a weight above 1 can come twice in a step, on any ranks."""
+    own = [[number for number, _ in batch.samples] for batch in batches]
+    seen = Counter(number for rank in policy.from_every_rank(own)[: policy.rank] for number in sum(rank, []))
+
+    def key(number: int) -> Key:
+        seen[number] += 1
+        return number, seen[number] - 1
+
+    return [[key(number) for number in numbers] for numbers in own]
+
+
+def _continued(prompt: Sample, groups: Groups, trained: _Trained) -> Sample:
+    """The sampled ids themselves are trained on: their text might be tokenised otherwise."""
+    ids = np.array(groups[trained.key].answers[trained.copy].ids, np.int64)
+    input_ids, labels = np.append(prompt.input_ids, ids), np.append(np.full(len(prompt.input_ids), IGNORE), ids)
+    targets = prompt.targets if trained.copy == 0 else {}
+    return replace(prompt, input_ids=input_ids, labels=labels, targets=targets, variant=trained.copy, exchange=None)
+
+
+def _note_old_log_probs(batches: list[Batch], by_batch: list[list[_Trained]], groups: Groups, policy: Policy) -> None:
+    found = {}
+    for batch, rows, values in zip(batches, by_batch, policy.log_probs(batches), strict=True):
+        for row, own in zip(rows, values.cpu().split([row.labels for row in batch.pack.rows]), strict=True):
+            found[row.key, row.copy] = own.tolist()
+    for rank in policy.from_every_rank(found):
+        for (key, copy), own in rank.items():
+            groups[key].old_log_probs[copy] = own

@@ -1,0 +1,90 @@
+"""One step's samples on all ranks, with their rewards: what GRPO's updates are made from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vl_lightning.objectives.rewards import Rewards
+from vl_lightning.pack import Generated
+
+Key = tuple[int, int]
+"""A row's number, and how often it has come in this step before."""
+
+
+@dataclass
+class Group:
+    """One prompt's samples."""
+
+    answers: list[Generated]
+    rewards: np.ndarray
+    """(samples, rewards), with NaN where one does not apply."""
+    old_log_probs: dict[int, list[float]] = field(default_factory=dict)
+    """By sample, under the weights that drew it. Only for several updates."""
+
+
+Groups = dict[Key, Group]
+
+
+def advantages(totals: np.ndarray, scaled: bool) -> np.ndarray:
+    """A sample to which no reward applies stays out of the mean, and gets 0."""
+    known = totals[~np.isnan(totals)]
+    if len(known) < 2 or known.min() == known.max():
+        return np.zeros(len(totals))
+    return np.nan_to_num(totals - known.mean()) / (known.std(ddof=1) + 1e-4 if scaled else 1)
+
+
+def figures(groups: Groups, rewards: Rewards) -> dict[str, float]:
+    if not groups:
+        return {}
+    values = np.stack([group.rewards for group in groups.values()])  # (groups, samples, rewards)
+    totals, answers = rewards.total(values), [answer for group in groups.values() for answer in group.answers]
+    by_name = {"reward": totals} | {f"reward/{name}": values[..., place] for place, name in enumerate(rewards.names)}
+    tokens = sum(len(answer.ids) for answer in answers)
+    return {name: float(np.nanmean(own)) for name, own in by_name.items() if not np.isnan(own).all()} | {
+        "flat_groups": float(np.mean([not advantages(own, False).any() for own in totals])),
+        "truncated_share": float(np.mean([answer.truncated for answer in answers])),
+        "length": tokens / len(answers),
+        "entropy": sum(answer.entropy for answer in answers) / tokens,
+    }
+
+
+def shown(groups: Groups, rewards: Rewards) -> list[dict[str, Any]]:
+    """For the report, as JSON values."""
+    entries = []
+    for (number, _), group in groups.items():
+        samples = []
+        for answer, values, total in zip(group.answers, group.rewards, rewards.total(group.rewards), strict=True):
+            parts = {name: value for name, value in zip(rewards.names, values.tolist(), strict=True) if value == value}
+            reward = float(total) if parts else None
+            samples.append({"text": answer.text, "truncated": answer.truncated, "reward": reward, "rewards": parts})
+        entries.append({"number": number, "samples": samples})
+    return entries
+
+
+def stored(groups: Groups, longest: int) -> dict[str, Tensor]:
+    """For a checkpoint between two updates on the same samples."""
+    shape = (len(groups), max((len(group.answers) for group in groups.values()), default=0))
+    ids, old = torch.full((*shape, longest), -1), torch.zeros(*shape, longest)
+    facts = torch.zeros(*shape, 2, dtype=torch.float64)
+    for place, group in enumerate(groups.values()):
+        for sample, answer in enumerate(group.answers):
+            ids[place, sample, : len(answer.ids)] = torch.tensor(answer.ids)
+            values = group.old_log_probs.get(sample, [])
+            old[place, sample, : len(values)] = torch.tensor(values)
+            facts[place, sample, 0], facts[place, sample, 1] = answer.truncated, answer.entropy
+    rewards = torch.tensor(np.array([group.rewards for group in groups.values()]))
+    return {"keys": torch.tensor(list(groups)), "ids": ids, "old_log_probs": old, "facts": facts, "rewards": rewards}
+
+
+def restored(state: dict[str, Tensor]) -> Groups:
+    """Without the answers' texts."""
+    groups = {}
+    for place, key in enumerate(state["keys"].tolist()):
+        groups[tuple(key)] = group = Group([], state["rewards"][place].numpy())
+        for sample, (ids, facts) in enumerate(zip(state["ids"][place], state["facts"][place].tolist(), strict=True)):
+            group.answers.append(Generated("", bool(facts[0]), ids[ids >= 0].tolist(), facts[1]))
+            group.old_log_probs[sample] = state["old_log_probs"][place, sample][ids >= 0].tolist()
+    return groups
