@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from environments import pip, python_of
+from transformers import AutoConfig, AutoModelForImageTextToText, PretrainedConfig
 
 LORA_RANK, LORA_ALPHA = 16, 32
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -89,9 +90,7 @@ def save_processor(folder: Path, work: Path) -> None:
     (folder / "video_preprocessor_config.json").write_text(json.dumps(common | video))
 
 
-def build_model(folder: Path, shape: Shape, dtype: str, work: Path) -> None:
-    from transformers import AutoModelForImageTextToText, Qwen3VLConfig
-
+def config_of(shape: Shape, family: str) -> PretrainedConfig:
     width = shape.width
     # Weights of this size keep the signal's scale, so the loss reacts to a wrong pixel or position.
     text = {"initializer_range": width**-0.5, "vocab_size": VOCABULARY, "num_hidden_layers": shape.layers}
@@ -100,11 +99,25 @@ def build_model(folder: Path, shape: Shape, dtype: str, work: Path) -> None:
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
     vision = {"initializer_range": (width / 2) ** -0.5, "depth": shape.blocks, "out_hidden_size": width}
     vision |= {"hidden_size": width // 2, "intermediate_size": 2 * width, "num_heads": width // 128}
-    config = Qwen3VLConfig(
+    if family == "qwen3_5":  # as its 2B model: three linear layers to a full one, whose heads are 256 wide
+        text |= {"num_hidden_layers": shape.layers * 6 // 7 or 1, "head_dim": 256, "num_attention_heads": width // 256}
+        text |= {"num_key_value_heads": max(1, width // 1024)}
+        text |= {"linear_num_key_heads": width // 128, "linear_num_value_heads": width // 128}
+        rope |= {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+    else:
+        vision["deepstack_visual_indexes"] = list(shape.deepstack)
+    ids = {"image_token_id": 151_655, "video_token_id": 151_656}
+    return AutoConfig.for_model(
+        family,
         text_config={**text, "rope_parameters": rope, "bos_token_id": 151_643, "eos_token_id": 151_645},
-        vision_config={**vision, "deepstack_visual_indexes": list(shape.deepstack)},
+        vision_config=vision,
         tie_word_embeddings=True,
+        **ids | {"vision_start_token_id": 151_652, "vision_end_token_id": 151_653},
     )
+
+
+def build_model(folder: Path, shape: Shape, family: str, dtype: str, work: Path) -> None:
+    config = config_of(shape, family)
     torch.manual_seed(0)
     partial = folder.with_suffix(".partial")
     AutoModelForImageTextToText.from_config(config, dtype=dtype).save_pretrained(partial)

@@ -182,6 +182,8 @@ class GroupBatchSampler(Sampler[list[int]]):
 def evaluation_packs(splitter: Splitter, window: int, rank: int, padded: bool, heads: int = 0) -> list[PackRows]:
     """Every row once, in order up to `window`, in as many packs on every rank. `padded`: for generating so."""
     tokens, world_size = splitter.columns["tokens"], splitter.world_size
+    if padded:
+        splitter = Splitter(splitter.columns, splitter.max_tokens, world_size, share_prefixes=False)
     plan: list[PackRows] = []
     for start in range(0, len(tokens), window):
         rows = np.arange(start, min(start + window, len(tokens)))

@@ -55,7 +55,7 @@ class Fuse(Protocol):
 
 
 Staged = Callable[..., Tensor]
-"""A block's forward pass as (fuse, block, seed for dropout, the arguments of the stock block)."""
+"""A block's forward pass as (fuse, block, a seed of dropout for each token, the arguments of the stock block)."""
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *settings: Any) -> None:

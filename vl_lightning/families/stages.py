@@ -1,34 +1,32 @@
 """Blocks as plain functions that compile: one stage before the attention, which is left as it is, and one after it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from vl_lightning.families.backbone import Fuse, PackPass
-
-_BITS = 0xFFFFFFFF
+from vl_lightning.families.projection import project
 
 
 def decoder_layer(
     fuse: Fuse, layer: Any, seed: Tensor, hidden: Tensor, *, position_embeddings: Any, pack_pass: PackPass, **_: Any
 ) -> Tensor:
     cos, sin = (part[0] for part in position_embeddings)
-    query, key, value, *gate = fuse(_before_attention)(layer, seed, hidden[0], cos, sin)
+    hidden = hidden.squeeze(0)
+    query, key, value, *gate = fuse(_before_attention)(layer, seed, hidden, cos, sin)
     attention = layer.self_attn
     dropout = attention.attention_dropout
     attended = attend(attention, query, key, value, dropout=dropout, pack_pass=pack_pass)
-    return with_experts(layer, fuse(_after_attention)(layer, seed, hidden[0], attended, *gate))
+    return with_experts(layer, fuse(_after_attention)(layer, seed, hidden, attended, *gate))
 
 
 def attend(attention: Any, *states: Tensor, **options: Any) -> Tensor:
     """(L, heads, size) each -> (L, heads x size)."""
     function = AttentionInterface()[attention.config._attn_implementation]
     query, key, value = (item.transpose(0, 1)[None] for item in states)
-    return function(attention, query, key, value, None, scaling=attention.scaling, **options)[0][0].flatten(1)
+    return function(attention, query, key, value, None, scaling=attention.scaling, **options)[0].squeeze(0).flatten(1)
 
 
 def _before_attention(layer: Any, seed: Tensor, hidden: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
@@ -84,52 +82,3 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def stock(module: nn.Module, *inputs: Tensor) -> Tensor:
     """Past any wrapper on this one instance."""
     return type(module).forward(module, *inputs)
-
-
-def project(x: Tensor, layers: Sequence[Any], seed: Tensor) -> list[Tensor]:
-    """Linear layers, with or without LoRA, that read the same (L, features). Their A matrices share one matmul."""
-    device = x.device.type
-    x = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
-    adapted = [layer for layer in layers if hasattr(layer, "lora_A")]
-    matrices = [_own(layer.lora_A).weight for layer in adapted]
-    inputs = [_dropped(x, _own(layer.lora_dropout), seed + place) for place, layer in enumerate(adapted)]
-    if adapted and all(item is x for item in inputs):
-        lows = list(F.linear(x, torch.cat(matrices)).split([len(matrix) for matrix in matrices], dim=1))
-    else:
-        lows = [F.linear(item, matrix) for item, matrix in zip(inputs, matrices, strict=True)]
-    return [
-        _adapted(layer, x, inputs.pop(0), lows.pop(0)) if hasattr(layer, "lora_A") else layer(x) for layer in layers
-    ]
-
-
-def _adapted(layer: Any, x: Tensor, dropped: Tensor, low: Tensor) -> Tensor:
-    base, b = layer.base_layer, _own(layer.lora_B).weight * _own(layer.scaling)
-    if not layer.lora_variant:
-        return torch.addmm(base(x), low, b.T)
-    # DoRA, as PEFT has it: the norm gets no gradient, and dropout leaves the base's own output alone.
-    merged = base.weight + b.detach() @ _own(layer.lora_A).weight.detach()
-    gain = _own(layer.lora_magnitude_vector).weight / merged.detach().float().norm(dim=1)
-    plain = F.linear(x, base.weight)
-    output = plain + (gain - 1) * (plain if dropped is x else F.linear(dropped, base.weight)) + gain * F.linear(low, b)
-    return (output if base.bias is None else output + base.bias).to(plain.dtype)
-
-
-def _own(by_adapter: Any) -> Any:
-    return by_adapter["default"]
-
-
-def _dropped(x: Tensor, dropout: nn.Module, seed: Tensor) -> Tensor:
-    """The mask is a hash of each value's place, so backward makes it again, and the compiled code can be checked."""
-    if not isinstance(dropout, nn.Dropout) or not dropout.training:
-        return x
-    rows = _hashed(_hashed(seed) + torch.arange(x.shape[0], device=x.device))
-    draws = _hashed(rows[:, None] + torch.arange(x.shape[1], device=x.device))
-    return torch.where(draws >= int(dropout.p * _BITS), x / (1 - dropout.p), 0)
-
-
-def _hashed(values: Tensor) -> Tensor:
-    """Mixes the low 32 bits. The products stay within int64."""
-    values = values & _BITS
-    for _ in range(2):
-        values = (values ^ (values >> 16)) * 0x45D9F3B & _BITS
-    return values ^ (values >> 16)

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from vl_lightning.families.backbone import Backbone, Staged
+from vl_lightning.families.projection import sum_of_products
 
 log = logging.getLogger("vl_lightning")
-_MATMULS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+_MATMULS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, sum_of_products._opoverload]
 
 
 class Fusion:
@@ -33,7 +34,7 @@ class Fusion:
         if staged is None:
             return None
         hidden, kind = args[0], (*self._kinds[block], torch.is_grad_enabled())
-        seed = torch.randint(1 << 31, (), device=hidden.device)
+        seed = torch.randint(1 << 31, (hidden.shape[:-1].numel(),), device=hidden.device)
         if kind not in self.verdicts:
             try:
                 self.verdicts[kind] = _compare(block, eager, staged, seed, args, kwargs)
@@ -60,15 +61,16 @@ def compiled(stage: Callable[..., Any]) -> Callable[..., Any]:
         contexts = partial(create_selective_checkpoint_contexts, _MATMULS)
         return checkpoint(stage, *args, use_reentrant=False, context_fn=contexts)
 
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # it warns of any policy
     graph = torch.compile(lean, fullgraph=True)
 
-    def call(block: nn.Module, seed: Tensor, *inputs: Tensor) -> Any:
+    def call(block: nn.Module, *inputs: Tensor) -> Any:
         # Views would tie the graph to the strides of what they are views of.
         inputs = tuple(torch.ops.aten._unsafe_view(item.contiguous(), item.shape) for item in inputs)
         for item in inputs:
             torch._dynamo.maybe_mark_dynamic(item, 0)
         with torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=256, automatic_dynamic_shapes=False):
-            return graph(block, seed, *inputs)
+            return graph(block, *inputs)
 
     return call
 

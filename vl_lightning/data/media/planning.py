@@ -42,7 +42,7 @@ def clip_of(video: Video, info: VideoInfo) -> tuple[float, float, range]:
 
 
 def channels_first(frame: np.ndarray) -> Tensor:
-    return torch.tensor(frame).permute(2, 0, 1)
+    return (torch.from_numpy(frame) if frame.flags.writeable else torch.tensor(frame)).permute(2, 0, 1)
 
 
 def loading(part: Image | Video, frames: list[int], cut: Callable[[Iterable[np.ndarray]], Tensor]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import av
 import numpy as np
 import PIL.Image
+from av.container import InputContainer
 
 from vl_lightning.data import limits
 from vl_lightning.data.media.access import name_of
@@ -40,6 +41,8 @@ class _Timeline:
     """Each frame's timestamp in the stream's units. None where frames can only be counted from the start."""
     keyframes: np.ndarray
     """Indices of the frames that decoding can start from."""
+    can_skip: bool
+    """Whether frames that no other refers to can be left out, with no change to the rest."""
 
 
 def probe_video(video: Video) -> VideoInfo:
@@ -69,7 +72,7 @@ def load_frames(video: Video, indices: Sequence[int]) -> Iterator[np.ndarray]:
                 rgb = reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
             except (av.FFmpegError, ValueError) as error:
                 raise damaged(video.source, str(error)) from None
-            yield np.rot90(rgb, timeline.quarter_turns).copy()
+            yield np.ascontiguousarray(np.rot90(rgb, timeline.quarter_turns))
 
 
 def _listed_frames(frames: tuple[Image, ...], indices: Sequence[int]) -> Iterator[np.ndarray]:
@@ -86,16 +89,17 @@ def _decode(
 ) -> Generator[av.VideoFrame, None, None]:
     stamps, done = timeline.stamps, 0
     with open_video(source) as (container, stream):
-        frames, position, frame = container.decode(stream), -1, None
+        wanted = set(stamps[list(indices)].tolist()) if seek and stamps is not None and timeline.can_skip else None
+        frames, position, frame = _frames(container, stream, wanted), -1, None
         for index in indices:
             start = int(timeline.keyframes[np.searchsorted(timeline.keyframes, index, "right") - 1])
             jumped = False
             if seek and stamps is not None and start > position + _SEEK_GAIN:
                 container.seek(int(stamps[start]), stream=stream)
-                frames, jumped = container.decode(stream), True
+                frames, jumped = _frames(container, stream, wanted), True
             while position < index and (frame := next(frames, None)) is not None:
                 position = position + 1 if stamps is None or frame.pts is None else int(stamps.searchsorted(frame.pts))
-            if jumped and (frame is None or position > index):
+            if (jumped or wanted) and (frame is None or position > index):
                 break
             if frame is None:
                 raise damaged(source, f"frame {index} of {len(timeline.info.times)} cannot be decoded")
@@ -103,6 +107,14 @@ def _decode(
             done += 1
     if done < len(indices):  # A seek overshot, as it may in a file with a poor index.
         yield from _decode(source, timeline, indices[done:], seek=False)
+
+
+def _frames(container: InputContainer, stream: av.VideoStream, wanted: set[int] | None) -> Iterator[av.VideoFrame]:
+    """Given the `wanted` timestamps, only those and the frames that others refer to."""
+    for packet in container.demux(stream):
+        if wanted:
+            stream.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+        yield from packet.decode()
 
 
 def _timeline(source: str | bytes) -> _Timeline:
@@ -143,6 +155,7 @@ def _scan(source: str | bytes) -> _Timeline:
         # MPEG program streams stamp only some frames, so a seek in them cannot tell where it landed.
         form = container.format.name
         counted = untimed or form in ("mpeg", "mpegvideo") or (form == "avi" and stream.codec_context.has_b_frames)
+        can_skip = stream.codec_context.name == "h264" and form != "avi" and not first.interlaced_frame
         unit, rate = float(stream.time_base or 0), float(stream.guessed_rate or 25)
     stamps = np.unique(shown)
     if not counted and first.pts is not None and first.pts <= stamps[-1]:
@@ -153,4 +166,5 @@ def _scan(source: str | bytes) -> _Timeline:
     quarter_turns = round(first.rotation / 90) % 4
     width, height = (first.height, first.width) if quarter_turns % 2 else (first.width, first.height)
     info = VideoInfo(width, height, times, float(times[-1] + length))
-    return _Timeline(info, quarter_turns, None if counted else stamps, np.union1d([0], np.searchsorted(stamps, keys)))
+    keyframes = np.union1d([0], np.searchsorted(stamps, keys))
+    return _Timeline(info, quarter_turns, None if counted else stamps, keyframes, can_skip)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from vl_lightning.families import stages
 from vl_lightning.families.backbone import Fuse, PackPass
+from vl_lightning.families.projection import project
 
 
 def patch_matmul(conv: nn.Conv3d, patches: Tensor) -> Tensor:
@@ -30,13 +31,13 @@ def staged_tower_block(
 
 
 def _before_picture_attention(block: Any, seed: Tensor, hidden: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    [states] = stages.project(block.norm1(hidden), [block.attn.qkv], seed)
+    [states] = project(block.norm1(hidden), [block.attn.qkv], seed)
     query, key, value = states.unflatten(1, (3, block.attn.num_heads, -1)).unbind(1)
     return [*(stages.rotate(item.float(), cos.float(), sin.float()).to(value.dtype) for item in (query, key)), value]
 
 
 def _after_picture_attention(block: Any, seed: Tensor, hidden: Tensor, attended: Tensor) -> Tensor:
-    hidden = hidden + stages.project(attended, [block.attn.proj], seed + 10)[0]
+    hidden = hidden + project(attended, [block.attn.proj], seed + 10)[0]
     return hidden + stages.mlp(block.mlp, block.norm2(hidden), seed + 20)
 
 

@@ -16,6 +16,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta
 
 from vl_lightning.families import stages
 from vl_lightning.families.backbone import Fuse, PackPass, TokenPass
+from vl_lightning.families.projection import project
 from vl_lightning.pack import Visibility, upload
 
 _CHUNK = 64  # the delta rule pads to this
@@ -26,24 +27,25 @@ def linear_attention(mixer: Any, forward: Callable[..., Tensor], hidden_states: 
     passing = kwargs.get("pack_pass") or kwargs.get("token_pass")
     if passing is None:
         return forward(hidden_states, **kwargs)
-    mixed, gate, b, a = (projection(hidden_states)[0] for projection in _projections(mixer))
+    mixed, gate, b, a = (projection(hidden_states).squeeze(0) for projection in _projections(mixer))
     mix = _mix_pack if isinstance(passing, PackPass) else _mix_token
     return mixer.out_proj(_gated(mixer, mix(mixer, passing, mixed, b, a), gate)[None])
 
 
 def staged_layer(fuse: Fuse, layer: Any, seed: Tensor, hidden: Tensor, *, pack_pass: PackPass, **_: Any) -> Tensor:
-    mixed, gate, b, a = fuse(_before)(layer, seed, hidden[0])
+    hidden = hidden.squeeze(0)
+    mixed, gate, b, a = fuse(_before)(layer, seed, hidden)
     output = _mix_pack(layer.linear_attn, pack_pass, mixed, b, a)
-    return stages.with_experts(layer, fuse(_after)(layer, seed, hidden[0], output, gate))
+    return stages.with_experts(layer, fuse(_after)(layer, seed, hidden, output, gate))
 
 
 def _before(layer: Any, seed: Tensor, hidden: Tensor) -> list[Tensor]:
-    return stages.project(stages.stock(layer.input_layernorm, hidden), _projections(layer.linear_attn), seed)
+    return project(stages.stock(layer.input_layernorm, hidden), _projections(layer.linear_attn), seed)
 
 
 def _after(layer: Any, seed: Tensor, hidden: Tensor, output: Tensor, gate: Tensor) -> Tensor:
     mixer = layer.linear_attn
-    update = stages.project(_gated(mixer, output, gate), [mixer.out_proj], seed + 10)[0]
+    update = project(_gated(mixer, output, gate), [mixer.out_proj], seed + 10)[0]
     return stages.with_mlp(layer, seed, hidden + update)
 
 
@@ -89,7 +91,7 @@ def _mix_pack(mixer: Any, pack_pass: PackPass, mixed: Tensor, b: Tensor, a: Tens
     plan: _Plan = pack_pass.derived["recurrence"]
     mixed = _with_blank(mixed)
     convolved = F.conv1d(mixed.index_select(0, plan.with_context).T[None], mixer.conv1d.weight, groups=mixer.conv_dim)
-    inputs = _rule_inputs(mixer, convolved[0].T.index_select(0, plan.own), b, a)
+    inputs = _rule_inputs(mixer, convolved.squeeze(0).T.index_select(0, plan.own), b, a)
     inputs = [_with_blank(item) for item in inputs]  # a blank token leaves the state as it is
     outputs: list[Tensor] = []
     states: list[Tensor] = []

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from vl_lightning.families import stages
 from vl_lightning.families.backbone import Backbone, Fuse, PackPass, Staged, TokenPass
+from vl_lightning.families.projection import project
 from vl_lightning.pack import Grid
 
 
@@ -56,9 +57,9 @@ def _tower_block(fuse: Fuse, block: Any, seed: Tensor, hidden: Tensor, *_: Any, 
 
 def _before_tile_attention(block: Any, seed: Tensor, hidden: Tensor) -> list[Tensor]:
     attention = block.self_attn
-    return stages.project(block.layer_norm1(hidden), [attention.q_proj, attention.k_proj, attention.v_proj], seed)
+    return project(block.layer_norm1(hidden), [attention.q_proj, attention.k_proj, attention.v_proj], seed)
 
 
 def _after_tile_attention(block: Any, seed: Tensor, hidden: Tensor, attended: Tensor) -> Tensor:
-    hidden = hidden + stages.project(attended, [block.self_attn.out_proj], seed + 10)[0]
+    hidden = hidden + project(attended, [block.self_attn.out_proj], seed + 10)[0]
     return hidden + stages.mlp(block.mlp, block.layer_norm2(hidden), seed + 20)

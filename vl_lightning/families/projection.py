@@ -1,0 +1,108 @@
+"""Linear layers with LoRA, for compiled blocks. They make as few passes over memory as they can."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_BITS = 0xFFFFFFFF
+
+
+def project(x: Tensor, layers: Sequence[Any], seed: Tensor) -> list[Tensor]:
+    """Layers, with or without LoRA, that read the same (L, features). `seed`, (L,), decides their dropout."""
+    device = x.device.type
+    x = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    if not all(_is_plain(layer) for layer in layers):
+        return [_alone(layer, x, seed + place) for place, layer in enumerate(layers, 1)]
+    inputs = [_dropped(x, _own(layer.lora_dropout), seed + place) for place, layer in enumerate(layers, 1)]
+    matrices = [_own(layer.lora_A).weight.to(x.dtype) for layer in layers]
+    if all(item is x for item in inputs):  # one matmul serves all A matrices, and `_Adapted` gives x their gradient
+        joined = torch.cat(matrices)
+        low, shared = F.linear(x.detach(), joined), joined.detach()
+    else:
+        low, shared = torch.cat([F.linear(*pair) for pair in zip(inputs, matrices, strict=True)], dim=1), None
+    bases, ups = [layer.base_layer for layer in layers], [_scaled_b(layer).to(x.dtype) for layer in layers]
+    outputs = _Adapted.apply(x, low, shared, *(base.weight.to(x.dtype) for base in bases), *ups)
+    pairs = zip(outputs, bases, strict=True)
+    return [output if base.bias is None else output + base.bias.to(x.dtype) for output, base in pairs]
+
+
+def accumulate(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
+    total = lefts[0] @ rights[0]
+    for left, right in zip(lefts[1:], rights[1:], strict=True):
+        total.addmm_(left, right)
+    return total
+
+
+# An operator of its own, or the compiler would copy the total for each product.
+sum_of_products = torch.library.custom_op("vl_lightning::sum_of_products", accumulate, mutates_args=())
+sum_of_products.register_fake(lambda lefts, rights: lefts[0].new_empty(lefts[0].shape[0], rights[0].shape[1]))
+
+
+class _Adapted(torch.autograd.Function):
+    """(x, x times the A matrices, those if x needs their gradient, each frozen weight, each B) -> each output."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, low: Tensor, shared: Tensor | None, *matrices: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(low, shared, *matrices)
+        weights, ups = matrices[: len(matrices) // 2], matrices[len(matrices) // 2 :]
+        each = zip(low.split([up.shape[1] for up in ups], dim=1), ups, weights, strict=True)
+        return tuple(sum_of_products([own, x], [up.T, weight.T]) for own, up, weight in each)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        low, shared, *matrices = ctx.saved_tensors
+        weights, ups = matrices[: len(grads)], matrices[len(grads) :]
+        grad_low = torch.cat([grad @ up for grad, up in zip(grads, ups, strict=True)], dim=1)
+        lows = low.split([up.shape[1] for up in ups], dim=1)
+        grad_ups = [grad.T @ own for grad, own in zip(grads, lows, strict=True)]
+        lefts, rights = ([*grads], weights) if shared is None else ([grad_low, *grads], [shared, *weights])
+        return sum_of_products(lefts, rights), grad_low, None, *[None] * len(weights), *grad_ups
+
+
+def _is_plain(layer: Any) -> bool:
+    if not hasattr(layer, "lora_A") or layer.lora_variant:
+        return False
+    return type(layer.base_layer) is nn.Linear and not layer.base_layer.weight.requires_grad
+
+
+def _alone(layer: Any, x: Tensor, seed: Tensor) -> Tensor:
+    if not hasattr(layer, "lora_A"):
+        return layer(x)
+    base, a, b = layer.base_layer, _own(layer.lora_A).weight, _scaled_b(layer)
+    dropped = _dropped(x, _own(layer.lora_dropout), seed)
+    update = F.linear(F.linear(dropped, a), b)
+    if not layer.lora_variant:
+        return base(x) + update
+    # DoRA, as PEFT has it: the norm gets no gradient, and dropout leaves the base's own output alone.
+    gain = _own(layer.lora_magnitude_vector).weight / (base.weight + b @ a).detach().float().norm(dim=1)
+    plain = F.linear(x, base.weight)
+    output = plain + (gain - 1) * (plain if dropped is x else F.linear(dropped, base.weight)) + gain * update
+    return (output if base.bias is None else output + base.bias).to(plain.dtype)
+
+
+def _scaled_b(layer: Any) -> Tensor:
+    b, scale = _own(layer.lora_B).weight, _own(layer.scaling)
+    return b if scale == 1 else b * scale  # Inductor fails on an input times 1, or plus 0, that is to be recomputed
+
+
+def _own(by_adapter: Any) -> Any:
+    return by_adapter["default"]
+
+
+def _dropped(x: Tensor, dropout: nn.Module, seed: Tensor) -> Tensor:
+    """The mask is a hash of each value's place, so backward makes it again, and the compiled code can be checked."""
+    if not isinstance(dropout, nn.Dropout) or not dropout.training:
+        return x
+    draws = _hashed(_hashed(seed)[:, None] + torch.arange(x.shape[1], device=x.device))
+    return torch.where(draws >= int(dropout.p * _BITS), x / (1 - dropout.p), 0)
+
+
+def _hashed(values: Tensor) -> Tensor:
+    """Mixes the low 32 bits. The products stay within int64."""
+    values = values & _BITS
+    for _ in range(2):
+        values = (values ^ (values >> 16)) * 0x45D9F3B & _BITS
+    return values ^ (values >> 16)
