@@ -16,6 +16,7 @@ ROOT = Path(vl_lightning.__file__).parent
 # A module may import from its own line and the lines below.
 LAYERS = [
     {"__main__", "cli", "demo"},
+    {"selftest"},
     {"inference", "module"},
     {"training"},
     {"datamodule", "augmentation"},

@@ -131,13 +131,7 @@ class Assistant:
         **generation: Any,
     ) -> str:
         """The answer as text. `video` is a file or a list of frames; `generation` takes the fields of `Generation`."""
-        turns = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": question}]
-        record: dict[str, Any] = {"messages": turns}
-        if pictures := (list(images) if isinstance(images, list | tuple) else [images]):
-            record["images"] = pictures
-        if video is not None:
-            record["videos"] = [video]
-        answer = self.predict(record, **generation)["prediction"]
+        answer = self.predict(chat_record(question, images, video, system), **generation)["prediction"]
         require(answer is not None, "This adapter trained its heads alone, and writes no text. Call predict(row).")
         return answer
 
@@ -202,6 +196,18 @@ class _LiveAssistant(Assistant):
     def use(self, name: str | None) -> Assistant:
         require(name == self.active, "A live module has only its own weights. Load the others from their folders.")
         return self
+
+
+def chat_record(
+    question: str, images: Picture | Sequence[Picture], video: Location | Sequence[Picture] | None, system: str | None
+) -> dict[str, Any]:
+    turns = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": question}]
+    record: dict[str, Any] = {"messages": turns}
+    if pictures := (list(images) if isinstance(images, list | tuple) else [images]):
+        record["images"] = pictures
+    if video is not None:
+        record["videos"] = [video]
+    return record
 
 
 def _voice(adapter: SwitchedAdapter | None, tuning: Tuning, settings: dict[str, Any]) -> _Voice:

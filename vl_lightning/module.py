@@ -88,7 +88,6 @@ class VLModule(LightningModule):
     network: Network
     run: Run
     _precision: str
-    _batch: Batch | None = None
 
     def __init__(
         self,
@@ -364,13 +363,9 @@ class VLModule(LightningModule):
         self.run.packs.append(PackResult(batch, terms, outputs.head_predictions))
         return terms
 
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        self._batch = batch
-        return batch.to(device)
-
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """As Lightning's, with a pack's rows as the batch size. The value also goes to metrics.csv."""
-        rows = kwargs.get("batch_size") or (len(self._batch.pack.rows) if self._batch else 1)
+        rows = kwargs.get("batch_size") or (self.run.rows_in_batch if hasattr(self, "run") else 1)
         kwargs["batch_size"] = max(rows, 1)
         super().log(name, value, *args, **kwargs)
         if self._trainer and hasattr(self, "run"):
@@ -378,9 +373,6 @@ class VLModule(LightningModule):
             values = self.run.logged.setdefault(name, [])
             if value is not None and not self.trainer.evaluating:
                 values.append((value.detach() if isinstance(value, Tensor) else value, rows))
-
-    def teardown(self, stage: str) -> None:
-        self._batch = None
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
         """Only what trains, whole, under the adapter's names. With several ranks all call this, and rank 0 gets it."""

@@ -38,6 +38,7 @@ class RunFolder:
         self.samples = path / "samples.json"
         self.predictions = path / "predictions.jsonl"
         self.test_predictions = path / "test_predictions.jsonl"
+        self.val_predictions = path / "val_predictions.jsonl"
         self.report = path / "report.html"
         self.checkpoints = path / "checkpoints"
         self.result = path / "adapter"
@@ -52,10 +53,18 @@ class RunFolder:
         """Apart from what the command line adds, and from predictions, which may go elsewhere."""
         scored = [self.skipped, self.evaluations, self.metrics]
         checkpoints = [path for path in self.checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-        of_a_fit = [self.report, self.gallery, self.samples, self.statistics, self.changes, self.result]
+        of_a_fit = [
+            self.report,
+            self.gallery,
+            self.val_predictions,
+            self.samples,
+            self.statistics,
+            self.changes,
+            self.result,
+        ]
         return {
             "fit": [*scored, *of_a_fit, *checkpoints],
-            "validate": [*scored, self.gallery],
+            "validate": [*scored, self.gallery, self.val_predictions],
             "test": [*scored, self.test_gallery],
             "predict": [self.skipped, self.evaluations],
         }[stage]
@@ -85,7 +94,7 @@ class RunFolder:
         return not start or bool(re.match(self._beginnings().get(path, _PREDICTIONS), start))
 
     def _is_for_predictions(self, path: Path) -> bool:
-        return path.is_file() and path not in self._beginnings()
+        return path.is_file() and path not in (*self._beginnings(), self.val_predictions)
 
     def _beginnings(self) -> dict[Path, str]:
         return {

@@ -9,7 +9,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
-from chats import chat, stock_model, write_rows
+from chats import HAS_OLD_VIDEOS, as_published, chat, stock_model, write_rows
 from data_sets import attached, dataset, losses
 from media_files import noise, write_image, write_video
 from runs import fit
@@ -28,7 +28,8 @@ def asking(*parts):
 
 
 def prompt(processor, *kinds):
-    return [processor.apply_chat_template(asking(*({"type": kind} for kind in kinds))["messages"])]
+    messages = asking(*({"type": kind} for kind in kinds))["messages"]
+    return [as_published(processor, processor.apply_chat_template(messages))]
 
 
 def decoded(path):
@@ -46,6 +47,8 @@ def assert_is_stock(base, data, number, kinds, **media):
             assert [list(item.grid) for item in items] == inputs[f"{grid}_grid_thw"].tolist()
             ours = torch.cat([normalize(item.load(), item.stats) for item in items])
             torch.testing.assert_close(ours, inputs[pixels], rtol=0, atol=1e-5)
+    if HAS_OLD_VIDEOS and "video" in kinds and data.frontend.video_time != "stamps":
+        return
     positions, _ = model.model.get_rope_index(**{key: value for key, value in inputs.items() if "pixel" not in key})
     assert data.frontend.positions(sample).tolist() == positions[:, 0].tolist()
 

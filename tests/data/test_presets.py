@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from chats import chat, stock_inputs, stock_loss, stock_model, write_rows
+from chats import HAS_OLD_VIDEOS, chat, stock_inputs, stock_loss, stock_model, write_rows
 from commands import run_cli
 from data_sets import attached, dataset, losses, without_processor
 from runs import fit
@@ -38,6 +38,8 @@ def batch_of(base, rows, left=False):
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
 def test_batches_replay_with_the_stock_loss_and_no_processor(family, models, mixed, tmp_path):
+    if HAS_OLD_VIDEOS and family == "qwen2_5_vl":
+        pytest.skip("stock gives the text after a video other positions in this transformers")
     base, rows = models(family), mixed[1]
     first, second, third = batch_of(base, rows[:5]), batch_of(base, rows[5:7], left=True), batch_of(base, rows[7:])
     third = {name: third[name][0] for name in ("input_ids", "labels", "image_grid_thw")} | {

@@ -6,13 +6,22 @@ import av
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 from media_files import noise, write_image, write_video
+from packaging.version import Version
 from peft import PeftModel
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 _QWEN_TURN = ["<|im_start|>assistant\n", "<|im_end|>"]
+HAS_OLD_VIDEOS = Version(transformers.__version__) < Version("5.20")
+"""Its Qwen3 processor leaves a stray pair of markers around a video, and its Qwen2 ignores a long one's duration."""
+
+
+def as_published(processor, text):
+    is_stray = HAS_OLD_VIDEOS and type(processor).__name__ == "Qwen3VLProcessor"
+    return text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>") if is_stray else text
 
 
 def chat(*texts, **media):
@@ -68,7 +77,7 @@ def stock_inputs(processor, row, prompt_only=False):
             metadata.frames_indices = np.linspace(0, len(frames) - 1, int(metadata.duration * 2)).round().astype(int)
             frames = frames[metadata.frames_indices]
         media |= {"videos": [frames], "video_metadata": [metadata], "do_sample_frames": is_smolvlm}
-    inputs = dict(processor(text=[text], return_tensors="pt", **media))
+    inputs = dict(processor(text=[as_published(processor, text)], return_tensors="pt", **media))
     inputs.pop("video_metadata", None)
     ids, encode = inputs["input_ids"][0].tolist(), processor.tokenizer.encode
     header, [end] = map(encode, ["Assistant:", "<end_of_utterance>"] if is_smolvlm else _QWEN_TURN)

@@ -65,7 +65,7 @@ class StandIn:
         repo = f"{asked['organization'] or USER}/{asked['name']}"
         status = 409 if repo in self.repos else 200
         self.repos.setdefault(repo, {})
-        self.private.setdefault(repo, asked.get("visibility") == "private")
+        self.private.setdefault(repo, asked.get("visibility") == "private" or bool(asked.get("private")))
         return status, {"url": f"{self.url}/{repo}"}, {}
 
     def _preupload(self, body, repo):
@@ -90,6 +90,11 @@ class StandIn:
                 self.repos[repo][value["path"]] = base64.b64decode(value["content"])
             elif line["key"] == "lfsFile":
                 self.repos[repo][value["path"]] = self._blobs[value["oid"]]
+            elif line["key"] == "deletedFolder":
+                inside = value["path"].rstrip("/") + "/"
+                self.repos[repo] = {
+                    name: data for name, data in self.repos[repo].items() if not name.startswith(inside)
+                }
         sha = self._sha(repo).hexdigest()
         return 200, {"commitUrl": f"{self.url}/{repo}/commit/{sha}", "commitOid": sha}, {}
 

@@ -61,6 +61,6 @@ def saved_steps(root):
 
 def outcome(root):
     """What two runs must share to be the same: the result's bytes, and all in metrics.csv but time and memory."""
-    varying = ("train/tokens_per_s", "train/data_wait", "train/peak_memory_gb")
+    varying = ("train/tokens_per_s", "train/data_wait", "train/peak_memory_gb", "train/sampling_seconds")
     lines = [{name: value for name, value in line.items() if name not in varying} for line in history(root)]
     return lines, (root / "adapter/adapter_model.safetensors").read_bytes()

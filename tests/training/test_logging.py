@@ -156,7 +156,7 @@ def test_the_result_and_the_checkpoints_are_pushed(models, tmp_path, checkpoints
     pushed = hub.repos["tester/run"]
     assert hub.private["tester/run"]
     assert all(pushed[path.name] == path.read_bytes() for path in (tmp_path / "adapter").iterdir())
-    states = [f"checkpoints/step-00000{step}/state.json" for step in (1, 2)]
+    states = ["checkpoints/step-000002/state.json"]  # the first is pruned there as it is here
     assert sorted(name for name in pushed if name.endswith("state.json")) == states * checkpoints
 
 
@@ -164,7 +164,7 @@ def test_a_failed_upload_does_not_stop_training(models, tmp_path, caplog, capsys
     with hub_stand_in() as hub:
         hub.refuse = "commit"
         pushing(models, tmp_path, {"repo_id": "tester/run", "checkpoints": True})
-    assert caplog.text.count("Could not upload") == 3 and "Pushed" not in capsys.readouterr().out
+    assert caplog.text.count("Could not upload") == 4 and "Pushed" not in capsys.readouterr().out
     assert saved_steps(tmp_path) == [2] and (tmp_path / "adapter/adapter_config.json").is_file()
 
 

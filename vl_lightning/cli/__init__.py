@@ -20,7 +20,10 @@ _COMMANDS = {
     "check": ("data", "Find every problem in the data, without the model's weights."),
     "preset": ("data", "Write a source as pre-tokenized safetensors."),
     "export": ("outputs", "Turn an adapter or checkpoint into a folder to serve; --merge gives a whole model."),
-    "report": ("outputs", "Write report.html for a live or finished run."),
+    "report": ("outputs", "Write report.html for a live or finished run, or a comparison of several."),
+    "ask": ("outputs", "Answer a question about an image or video."),
+    "recipes": ("recipes", "List the configs and job scripts that come with the package, or print one."),
+    "selftest": ("selftest", "Check every fast path on this machine against stock transformers + PEFT."),
 }
 _USAGE = "\n".join(
     [

@@ -1,6 +1,7 @@
 """check and preset: the commands that need the data, and not the weights."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,9 @@ class _Check(_DataCLI):
         sheet = self.config.sheet and Path(self.config.sheet)
         require(not (sheet and sheet.exists()), f"{sheet} exists. Remove it, or give another --sheet.")
         bad, faults = 0, list[str]()
-        data.attach(self.model, splits)
+        data.attach(self.model)
+        with suppress(UserError):  # raised again below, after the problems of the splits before it
+            data.attach(self.model, splits)
         for split in splits:
             dataset = data.dataset(split, self.config.deep)
             self._describe(split, dataset)

@@ -1,5 +1,7 @@
-"""export and report: the commands that work on what a run has left."""
+"""export, report and ask: the commands that work on what a run has left."""
 
+import json
+import sys
 from argparse import ArgumentParser
 from pathlib import Path
 
@@ -7,11 +9,11 @@ from vl_lightning.errors import require
 
 
 def run(command: str, arguments: list[str]) -> None:
-    {"export": _export, "report": _report}[command](ArgumentParser(f"vl-lightning {command}"), arguments)
+    {"export": _export, "report": _report, "ask": _ask}[command](ArgumentParser(f"vl-lightning {command}"), arguments)
 
 
 def _export(parser: ArgumentParser, arguments: list[str]) -> None:
-    parser.add_argument("source", type=Path, help="an adapter, checkpoint or run folder")
+    parser.add_argument("source", type=Path, help="an adapter, a checkpoint, or a run, whose best checkpoint is taken")
     parser.add_argument("out", type=Path, help="a new folder")
     parser.add_argument("--merge", action="store_true", help="write a whole model that stock transformers loads")
     parser.add_argument("--base", help="the base model, if it is not where the adapter says")
@@ -33,9 +35,46 @@ def _export(parser: ArgumentParser, arguments: list[str]) -> None:
 
 
 def _report(parser: ArgumentParser, arguments: list[str]) -> None:
-    parser.add_argument("run", type=Path, help="the run's folder")
-    folder = parser.parse_args(arguments).run
+    parser.add_argument("run", type=Path, nargs="+", help="a run's folder; several are compared")
+    parser.add_argument("--out", type=Path, help="for several runs: the page to write (default: comparison.html)")
+    options = parser.parse_args(arguments)
+    require(len(options.run) > 1 or not options.out, "--out is for comparing runs. One run's report is in its folder.")
 
     from vl_lightning.report import write_report
+    from vl_lightning.report.comparison import write_comparison
 
-    print(f"Wrote {write_report(folder)}.")
+    out = options.out or Path("comparison.html")
+    print(f"Wrote {write_comparison(options.run, out) if options.run[1:] else write_report(options.run[0])}.")
+
+
+def _ask(parser: ArgumentParser, arguments: list[str]) -> None:
+    parser.add_argument("source", help="a run, an adapter, a checkpoint, or a whole model's folder or Hub id")
+    parser.add_argument("question")
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="may be given several times")
+    parser.add_argument("--video", metavar="FILE")
+    parser.add_argument("--system", help="the system turn")
+    parser.add_argument("--max_new_tokens", type=int, help="the longest answer (default: as in training)")
+    parser.add_argument("--base", help="the base model, if it is not where the adapter says")
+    parser.add_argument("--trust_heads", action="store_true", help="import the head classes that the adapter names")
+    options = parser.parse_args(arguments)
+    for name in filter(None, [*options.image, options.video]):
+        require(Path(name).expanduser().is_file(), f"There is no file {name}. Check the path.")
+
+    from vl_lightning.cli.quiet import silence_loading_bars
+    from vl_lightning.console import printable
+    from vl_lightning.export.folder import weights_in
+    from vl_lightning.inference import chat_record, load
+
+    silence_loading_bars()
+    folder = Path(options.source).expanduser()
+    source, notes = weights_in(folder) if folder.is_dir() else (options.source, [])
+    generation = {} if options.max_new_tokens is None else {"max_new_tokens": options.max_new_tokens}
+    record = chat_record(options.question, options.image, options.video, options.system)
+    answer = load(source, base=options.base, trust_heads=options.trust_heads).predict(record, **generation)
+    notes += ["The answer was cut off. Raise --max_new_tokens."] * answer.get("truncated", False)
+    if answer["prediction"] is not None:
+        print(printable(answer["prediction"]))
+    if "heads" in answer:
+        print(json.dumps(answer["heads"]))
+    for note in notes:
+        print(note, file=sys.stderr)

@@ -1,7 +1,6 @@
 """The settings of every command that takes a config."""
 
 import re
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,6 +9,8 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from vl_lightning import demo
 from vl_lightning.cli.quiet import silence_loading_bars
+from vl_lightning.cli.recipes import shipped
+from vl_lightning.cli.subclasses import flattened
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.errors import UserError, did_you_mean, require
 from vl_lightning.module import VLModule
@@ -60,9 +61,10 @@ class KitCLI(LightningCLI):
         silence_loading_bars()
         set_parsing_settings(docstring_parse_attribute_docstrings=True)
         arguments, self._templates = _without_templates(_with_configs_found(arguments))
+        arguments, classes = flattened(arguments, {"model": VLModule, "data": VLDataModule})
         super().__init__(
-            VLModule,
-            VLDataModule,
+            classes["model"],
+            classes["data"],
             args=arguments,
             run=run,
             save_config_callback=None,
@@ -78,6 +80,9 @@ class KitCLI(LightningCLI):
         parser.add_class_arguments(Checkpointing, "checkpoint")
         parser.add_class_arguments(Hub, "hub")
         parser.add_argument("--test_after_fit", type=bool, default=False, help="End `fit` by scoring data.test.")
+        for section, kind in (("model", "VLModule"), ("data", "VLDataModule")):
+            text = f"The class path of your subclass of {kind}. {section}.class_path and --{section} take it too."
+            parser.add_argument(f"--{section}_class", type=str | None, default=None, help=text)
 
     @property
     def settings(self) -> Namespace:
@@ -100,7 +105,7 @@ class KitCLI(LightningCLI):
             ("model", "name_or_path"),
             *(("data", split) for split in ("train", "val", "test", "predict")),
         ]:
-            value = self.settings[section][key]
+            value = self.settings[section].get(key)
             if isinstance(value, str) and value.startswith(demo.PREFIX):
                 self.settings[section][key] = str(demo.made_path(value, self.run_folder.demo))
         for (split, key), text in self._templates.items():
@@ -130,7 +135,8 @@ def _with_configs_found(arguments: list[str]) -> list[str]:
     split = [piece for item in arguments for piece in (item.split("=", 1) if item.startswith("--config=") else [item])]
     for place, (flag, name) in enumerate(zip(split, split[1:], strict=False), 1):
         if flag in ("--config", "-c") and not Path(name).is_file() and not name.lstrip().startswith("{"):
-            shipped = files("vl_lightning") / "recipes" / f"{name}.yaml"
-            require(name.isidentifier() and shipped.is_file(), f"There is no config file {name}. Check the path.")
-            split[place] = str(shipped)
+            recipes = {key: file for key, file in shipped().items() if file.name.endswith(".yaml")}
+            advice = f"Check the path.{did_you_mean(Path(name).stem, recipes)} `vl-lightning recipes` lists ours."
+            require(name in recipes, f"There is no config file {name}. {advice}")
+            split[place] = str(recipes[name])
     return split

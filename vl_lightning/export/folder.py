@@ -28,9 +28,7 @@ def export(source: Path, out: Path, merge: bool = False, base: str | None = None
     """Writes `out` whole or not at all, and returns notes for the user."""
     source, out = source.expanduser(), out.expanduser().resolve()
     require(source.is_dir(), f"There is no folder {source}. Give a run, adapter or checkpoint folder.")
-    notes: list[str] = []
-    if not Adapter.is_at(source) and not (source / "config.json").is_file():
-        source, notes = _best_of(RunFolder(source))
+    source, notes = weights_in(source)
     require(
         Adapter.is_at(source) or not (source / "config.json").is_file(),
         f"{source} is a whole model already; use it as it is.",
@@ -52,8 +50,11 @@ def export(source: Path, out: Path, merge: bool = False, base: str | None = None
         raise UserError(f"Cannot write {out}: {error}. Free some space, or give a folder elsewhere.") from error
 
 
-def _best_of(run: RunFolder) -> tuple[Path, list[str]]:
-    """The best checkpoint of a run that has watched a metric, else its result, else its newest checkpoint."""
+def weights_in(source: Path) -> tuple[Path, list[str]]:
+    """Of a run: its best checkpoint if it has watched a metric, else its result, else its newest checkpoint."""
+    run = RunFolder(source)
+    if Adapter.is_at(source) or (source / "config.json").is_file():
+        return source, []
     newest, faults = newest_whole(run.checkpoints)
     best = (read_state(newest)["callbacks"].get("Checkpointer") or {}).get("best") if newest else None
     if best and best["step"] and (folder := step_folder(run.checkpoints, best["step"])).is_dir():

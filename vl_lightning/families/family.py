@@ -1,12 +1,15 @@
 """A model family: its two sides, and what must be known of it before the weights load."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
 from vl_lightning.data.frontend import Frontend
+from vl_lightning.data.sample import Media
 from vl_lightning.families.backbone import Backbone
 
 
@@ -25,6 +28,14 @@ class Family(ABC):
 
     @abstractmethod
     def backbone(self, model: PreTrainedModel) -> Backbone: ...
+
+    def make_small(self, folder: Path, model_type: str) -> None:
+        """Saves a small model with random weights, and its processor. For `selftest`, as is `stock_inputs`."""
+        raise NotImplementedError
+
+    def stock_inputs(self, frontend: Frontend, input_ids: Tensor, media: Sequence[Media]) -> dict[str, Tensor]:
+        """The arguments of the stock model's forward pass, for rows of one length."""
+        raise NotImplementedError
 
     def loading(self, config: PretrainedConfig, files: list[Path]) -> AbstractContextManager[None]:
         """`from_pretrained` runs inside this."""

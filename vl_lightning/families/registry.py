@@ -8,6 +8,7 @@ from vl_lightning.families.backbone import Backbone
 from vl_lightning.families.family import Family
 
 FAMILIES: dict[str, Family] = {**qwen.FAMILIES, **smolvlm.FAMILIES}
+USUAL_FAMILY = "qwen3_vl"
 
 
 def family_of(model_type: object, name: str) -> Family:

@@ -142,10 +142,10 @@ class GRPO(Objective):
         def logged(values: Tensor) -> Term:
             return Term(scored.by_row(values.detach().float()), lengths, 1, weight=0.0)
 
-        log_ratio = log_probs - extras.get("old", log_probs.detach())
+        log_ratio = by_token = (log_probs - extras.get("old", log_probs.detach())).clamp(max=_LARGEST_EXPONENT)
         if self.ratio == "sequence":
             log_ratio = (scored.by_row(log_ratio) / scored.by_row(torch.ones_like(log_ratio)))[pack.label_rows]
-        ratio, advantages = log_ratio.clamp(max=_LARGEST_EXPONENT).exp(), extras["advantages"][pack.label_rows]
+        ratio, advantages = log_ratio.exp(), extras["advantages"][pack.label_rows]
         free, clipped = ratio * advantages, ratio.clamp(*self.bounds) * advantages
         losses, terms = -torch.minimum(free, clipped), {}
         if self.updates > 1:
@@ -153,7 +153,7 @@ class GRPO(Objective):
         if self.beta:
             gap = (extras["reference"] - log_probs).clamp(max=_LARGEST_EXPONENT)
             # The ratio is 1 on fresh samples, but its gradient makes this that of the true divergence.
-            divergence = (gap.exp() - gap - 1) * ratio
+            divergence = (gap.exp() - gap - 1) * by_token.exp()
             losses, terms["kl"] = losses + self.beta * divergence, logged(divergence)
         sums = scored.by_row(losses) * extras["weights"]
         return {"loss": Term(sums, [extras["count"]] * len(lengths), extras["divisor"])} | terms

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from vl_lightning.metrics.direction import is_of_one_part
@@ -21,6 +21,11 @@ _TITLES = {
     "train/data_wait": "Wait for data (s)",
     "train/peak_memory_gb": "Peak memory (GB)",
     "train/router_loss": "Router loss",
+    "train/flat_groups": "Share of groups with equal rewards",
+    "train/truncated_share": "Share of samples that were cut off",
+    "train/length": "Tokens in a sample",
+    "train/entropy": "Entropy of a sampled token",
+    "train/sampling_seconds": "Sampling (s)",
 }
 
 
@@ -31,6 +36,7 @@ class Line:
     dotted: bool
     band: list[tuple[float, float]]
     """Where a point is the mean of several steps: the outline of their range, so that no spike is hidden."""
+    colour: int
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,28 @@ class Chart:
 def charts(curves: dict[str, Curve]) -> list[Chart]:
     """Losses first, then scores, then the run's health. Test scores are one point each and get no chart."""
     groups: dict[tuple[int, str], dict[str, Curve]] = defaultdict(dict)
-    for name, curve in curves.items():
-        drawable = {step: value for step, value in curve.items() if abs(value) < _LARGEST}
-        if drawable and name != "epoch" and not name.startswith("test/") and not is_of_one_part(name):
-            groups[_group(name, curves)][name] = drawable
+    for name, curve in _drawable(curves).items():
+        groups[_group(name, curves)][name] = curve
     last_step = max((max(curve) for curve in curves.values()), default=0)
     return [_chart(title, groups[rank, title], last_step) for rank, title in sorted(groups, key=lambda key: key[0])]
+
+
+def overlaid(runs: dict[str, dict[str, Curve]]) -> list[Chart]:
+    """A chart for each column, with a line for each run. A run has the same colour in all."""
+    columns: dict[str, dict[str, Curve]] = defaultdict(dict)
+    for label, curves in runs.items():
+        for name, curve in _drawable(curves).items():
+            columns[name][label] = curve
+    last_step = max((max(curve) for own in columns.values() for curve in own.values()), default=0)
+    drawn = [_chart(name, columns[name], last_step) for name in sorted(columns, key=lambda it: _group(it, columns))]
+    colours = {label: place for place, label in enumerate(runs)}
+    return [replace(it, lines=[replace(line, colour=colours[line.name]) for line in it.lines]) for it in drawn]
+
+
+def _drawable(curves: dict[str, Curve]) -> dict[str, Curve]:
+    names = [name for name in curves if name != "epoch" and not name.startswith("test/") and not is_of_one_part(name)]
+    finite = {name: {step: value for step, value in curves[name].items() if abs(value) < _LARGEST} for name in names}
+    return {name: curve for name, curve in finite.items() if curve}
 
 
 def _group(name: str, columns: Iterable[str]) -> tuple[int, str]:
@@ -61,6 +83,10 @@ def _group(name: str, columns: Iterable[str]) -> tuple[int, str]:
             return 1, f"Loss of {head}"
         case ["train" | "val", *_, "loss"]:
             return 0, "Loss"
+        case ["train" | "val", "reward", *_]:
+            return -1, "Reward"
+        case ["train", metric] if f"val/{metric}" in columns:
+            return 2, metric
         case ["val", *_, metric] | ["train", "token_accuracy" as metric]:
             return 2, metric
         case ["lr", *_]:
@@ -78,14 +104,14 @@ def _chart(title: str, curves: dict[str, Curve], last_step: int) -> Chart:
     y_gap, x_gap = _round_gap(high - low), max(1, round(_round_gap(max(last_step, 1))))
     y_values = [count * y_gap for count in range(math.floor(low / y_gap), math.ceil(high / y_gap - 1e-9) + 1)]
     x, y = _scale(0, max(last_step, 1), LEFT, RIGHT), _scale(y_values[0], y_values[-1], BOTTOM, TOP)
-    lines = []
+    lines: list[Line] = []
     for name, curve in sorted(curves.items()):  # train before val, so that each has the same colour in every chart
         steps, size = list(curve), math.ceil(len(curve) / MAX_POINTS)
         runs = [steps[start : start + size] for start in range(0, len(steps), size)]
         columns = [(x(fmean(run)), [curve[step] for step in run]) for run in runs]
         band = [(at, y(max(run))) for at, run in columns] + [(at, y(min(run))) for at, run in reversed(columns)]
         points = [(at, y(fmean(run))) for at, run in columns]
-        lines.append(Line(name, points, len(points) <= MAX_DOTS, band if size > 1 else []))
+        lines.append(Line(name, points, len(points) <= MAX_DOTS, band if size > 1 else [], len(lines)))
     x_ticks: list[tuple[float, float]] = [(x(step), step) for step in range(0, last_step + 1, x_gap)]
     return Chart(title, lines, x_ticks, [(y(value), value) for value in y_values])
 

@@ -15,6 +15,13 @@ from vl_lightning.report.records import Curve, RunRecords
 from vl_lightning.report.scores import scores
 from vl_lightning.run_folder import RunFolder
 
+_HEADLINES = {
+    "Last training reward": "train/reward",
+    "Last validation reward": "val/reward",
+    "Last training loss": "train/loss",
+    "Last validation loss": "val/loss",
+}
+
 
 def write_report(run: Path) -> Path:
     """Writes run/report.html from whatever the run has written so far."""
@@ -30,12 +37,16 @@ def write_report(run: Path) -> Path:
     return target
 
 
-def _render(run: RunRecords) -> str:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("vl_lightning.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"number": _number, "tick": _tick, "percent": _percent, "plain": _plain}
     environment.globals["frame"] = charts
+    return environment.get_template(name)
+
+
+def _render(run: RunRecords) -> str:
     context = {
         "run": run,
         "name": run.path.resolve().name,
@@ -45,7 +56,7 @@ def _render(run: RunRecords) -> str:
         "charts": charts.charts(run.curves),
     }
     try:
-        return environment.get_template("report.html.jinja").render(context)
+        return template("report.html.jinja").render(context)
     except (jinja2.UndefinedError, TypeError, ValueError, ArithmeticError) as error:
         raise UserError(
             f"data.json, evaluations.jsonl or a gallery in {run.path} is not as a run writes it ({error}). "
@@ -55,7 +66,7 @@ def _render(run: RunRecords) -> str:
 
 def _headline(curves: dict[str, Curve]) -> dict[str, float]:
     figures: dict[str, float] = {"Steps": max(max(curve) for curve in curves.values())} if curves else {}
-    for label, name in [("Last training loss", "train/loss"), ("Last validation loss", "val/loss")]:
+    for label, name in _HEADLINES.items():
         if name in curves:
             figures[label] = curves[name][max(curves[name])]
     if "train/tokens_per_s" in curves:

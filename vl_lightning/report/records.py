@@ -33,14 +33,15 @@ class RunRecords:
         self.path = path = folder.path
         self.unreadable: list[str] = []
         self._looked_for: list[str] = []
-        self.config: dict[str, str] = self._read(folder.config, _config)
+        self.config: dict[str, Any] = self._read(folder.config, _config)
         self.curves: dict[str, Curve] = self._read(folder.metrics, _curves)
         self.data: dict[str, Any] = self._read(folder.statistics, read_json)
         self.skipped: dict[str, SkippedKind] = self._read(folder.skipped, _skipped)
         self.gallery: dict[str, Any] = self._read(folder.gallery, read_json)
         self.test_gallery: dict[str, Any] = self._read(folder.test_gallery, read_json)
-        self.evaluations: list[Any] = self._read(folder.evaluations, _json_lines).get("lines", [])
-        self.changes: list[Any] = self._read(folder.changes, _json_lines).get("lines", [])
+        self.samples: dict[str, Any] = self._read(folder.samples, read_json)
+        self.evaluations: list[Any] = self._read(folder.evaluations, json_lines).get("lines", [])
+        self.changes: list[Any] = self._read(folder.changes, json_lines).get("lines", [])
         require(
             any((path / name).exists() for name in self._looked_for),
             f"{path} is not a run folder: it has none of {', '.join(self._looked_for)}. "
@@ -63,12 +64,12 @@ class RunRecords:
             return {}
 
 
-def _config(path: Path) -> dict[str, str]:
+def _config(path: Path) -> dict[str, Any]:
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     # BaseLoader makes only strings, lists and dicts, whatever tags the file has.
     match yaml.load(text, yaml.BaseLoader):
-        case {"model": {"name_or_path": str(model)}}:
-            return {"text": text, "model": model}
+        case {"model": {"name_or_path": str(model)}} as settings:
+            return {"text": text, "model": model, "settings": settings}
     return {"text": text}
 
 
@@ -78,7 +79,7 @@ def _whole_lines(path: Path) -> Iterator[str]:
         yield from (line for line in file if line.endswith("\n"))
 
 
-def _json_lines(path: Path) -> dict[str, list[Any]]:
+def json_lines(path: Path) -> dict[str, list[Any]]:
     return {"lines": [json.loads(line) for line in _whole_lines(path)]}
 
 

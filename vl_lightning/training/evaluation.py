@@ -12,7 +12,7 @@ from vl_lightning.metrics.direction import is_of_one_part
 from vl_lightning.pack import Batch, Problem
 from vl_lightning.strategies.placement import from_every_rank
 from vl_lightning.training.gallery import write_gallery
-from vl_lightning.training.predictions import write_test_predictions
+from vl_lightning.training.predictions import write_scored_predictions
 from vl_lightning.training.row_scores import RowScore, means
 from vl_lightning.training.run import RunCallback
 
@@ -23,6 +23,13 @@ class Evaluator(RunCallback):
     def on_validation_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._rows: list[RowScore] = []
         self._broken: dict[int, Problem] = {}
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self.run.rows_in_batch = len(batch.pack.rows)
+
+    on_test_batch_start = on_validation_batch_start
 
     def on_validation_batch_end(
         self,
@@ -80,6 +87,8 @@ class Evaluator(RunCallback):
         if not run.writes:
             return
         write_gallery(run, rows, dataset)
+        if split == "val" and any(row.answer or row.head_predictions for row in rows):
+            write_scored_predictions(run, split, rows, broken, run.folder.val_predictions)
         if not fitting:
             self._record(split, rows, broken)
         else:
@@ -101,7 +110,8 @@ class Evaluator(RunCallback):
         if not run.history.has_training or is_own and split == "test":
             run.history.replace(run.step, f"{split}/", run.scores)
         if split == "test":
-            write_test_predictions(run, rows, broken)
+            write_scored_predictions(run, split, rows, broken, run.predictions_path)
+            say(f"Wrote each row's prediction and scores to {run.predictions_path}.")
 
     def _scores(self, rows: list[RowScore]) -> dict[str, float]:
         scores = means(rows)

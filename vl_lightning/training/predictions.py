@@ -1,6 +1,7 @@
 """Files of predictions: one line for each input row, in input order."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -25,15 +26,17 @@ def prediction_records(batch: Batch, head_predictions: dict[str, list[Any]], dat
     return lines
 
 
-def write_test_predictions(run: Run, rows: list[RowScore], broken: dict[int, Problem]) -> None:
-    dataset = run.data.dataset("test")
+def write_scored_predictions(
+    run: Run, split: str, rows: list[RowScore], broken: dict[int, Problem], path: Path
+) -> None:
+    dataset = run.data.dataset(split)
     lines = _failed(dataset, dataset.problems) + _failed(dataset, _by_input_row(dataset, broken))
     for row in rows:
         line = _line(row, row.answer, row.head_predictions, dataset)
-        lines.append(line | {"scores": means([row]) | run.row_scores(row)})
-    with atomic_file(run.predictions_path) as draft, draft.open("w", encoding="utf-8") as file:
+        question = {"question": row.exchange.question} if row.exchange else {}
+        lines.append(line | question | {"scores": run.row_scores(row) | means([row])})
+    with atomic_file(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines(map(json_line, sorted(lines, key=lambda line: line["row"])))
-    say(f"Wrote each row's prediction and scores to {run.predictions_path}.")
 
 
 class PredictionWriter(RunCallback):

@@ -12,7 +12,7 @@ from vl_lightning.training.run import Run
 from vl_lightning.tuning.schedule import Schedule
 
 _ROWS_TO_REWARD = 16
-_BASE_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+BASE_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _REFUSED_CALLBACKS = {
     callbacks.GradientAccumulationScheduler: "a step's size is data.global_batch_size, whatever the accumulation",
     callbacks.BatchSizeFinder: "data.global_batch_size does not decide the memory. Use `vl-lightning check`",
@@ -34,11 +34,11 @@ def check_callbacks(trainer: Trainer) -> None:
 
 def base_dtype(trainer: Trainer) -> torch.dtype:
     require(
-        trainer.precision in _BASE_DTYPES,
+        trainer.precision in BASE_DTYPES,
         f"trainer.precision {trainer.precision} would also cast the trained weights and the rotary frequencies. "
         "Use bf16-mixed, 16-mixed or 32-true.",
     )
-    return _BASE_DTYPES[trainer.precision]
+    return BASE_DTYPES[trainer.precision]
 
 
 def check_setup(run: Run) -> None:

@@ -97,6 +97,7 @@ class Run:
     """What the last step logged."""
     scores: dict[str, float] = field(default_factory=dict)
     """Of the last validation or test."""
+    rows_in_batch: int = 1
     trained_steps: int = 0
     result_step: int = 0
     """The checkpoint that is to become the result."""

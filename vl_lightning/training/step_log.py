@@ -51,6 +51,7 @@ class StepLog(RunCallback):
         self._clock = time.perf_counter()
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Batch, batch_idx: int) -> None:
+        self.run.rows_in_batch = len(batch.pack.rows)
         groups = enumerate(trainer.optimizers[0].param_groups)
         self._rates = {f"lr/{group_name(group, place)}": group["lr"] for place, group in groups}
 

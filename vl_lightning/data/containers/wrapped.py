@@ -11,7 +11,7 @@ from vl_lightning.data.layouts import keys
 from vl_lightning.errors import RowError, require
 from vl_lightning.options import Source
 
-_OF_A_ROW = {*keys.CHAT, *keys.QUESTION, *keys.ANSWER, "image", "video", "texts", "detections", "answers"}
+_OF_A_ROW = {*keys.CHAT, *keys.QUESTION, *keys.ANSWER, "image", "video", "texts", "detections", "answers", "chosen"}
 _NO_ROWS = {"licenses", "categories"}
 
 

@@ -1,19 +1,25 @@
 """Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3.5 and Qwen4, dense or with experts."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
+from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 
+from vl_lightning.data.frontend import Frontend
+from vl_lightning.data.sample import Media
 from vl_lightning.families.family import Family
 from vl_lightning.families.qwen.backbone import QwenBackbone
 from vl_lightning.families.qwen.frontend import Boxes, QwenFrontend, VideoTime
+from vl_lightning.families.qwen.small import make_model
+from vl_lightning.pack import normalize
 
 # From before transformers put the tower and the language model under `model`.
 OLD_NAMES = [
@@ -41,6 +47,20 @@ class Qwen(Family):
 
     def backbone(self, model: PreTrainedModel) -> QwenBackbone:
         return QwenBackbone(model, self.plain_norms, packs_attention=self.shares_prefixes)
+
+    def make_small(self, folder: Path, model_type: str) -> None:
+        make_model(folder, model_type, width=32)
+
+    def stock_inputs(self, frontend: Frontend, input_ids: Tensor, media: Sequence[Media]) -> dict[str, Tensor]:
+        types = (input_ids == frontend.image_id) + 2 * (input_ids == frontend.video_id)
+        inputs = {"input_ids": input_ids, "mm_token_type_ids": types}
+        for kind, pixels in (("image", "pixel_values"), ("video", "pixel_values_videos")):
+            if items := [item for item in media if item.is_video == (kind == "video")]:
+                inputs[pixels] = torch.cat([normalize(item.load(), item.stats) for item in items])
+                inputs[f"{kind}_grid_thw"] = torch.tensor([item.grid for item in items])
+                if kind == "video" and self.video_time == "positions":
+                    inputs["second_per_grid_ts"] = torch.tensor([item.seconds_per_step for item in items])
+        return inputs
 
     @contextmanager
     def loading(self, config: PretrainedConfig, files: list[Path]) -> Iterator[None]:

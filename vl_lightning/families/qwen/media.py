@@ -1,5 +1,6 @@
 """Sizes images and videos as the model's processor does, and cuts them into patches."""
 
+import copy
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -137,13 +138,15 @@ class QwenPlanner:
         """Asks the processor, with a tensor that has a shape and no data."""
         key = (frames, size, max_pixels)
         if key not in self._frame_sizes:
-            limits = {name: getattr(self.videos, name) for name in ("size", "cap_pixels_per_frame", "max_video_tokens")}
-            resized = self.videos.resize(
+            videos = copy.copy(self.videos)
+            vars(videos).update(_frame_limit(videos, max_pixels) if max_pixels else {})
+            resized = videos.resize(
                 torch.empty(1, frames, 3, *_not_too_thin(size, _MAX_VIDEO_ASPECT), device="meta"),
-                resample=self.videos.resample,
+                size=videos.size,
+                resample=videos.resample,
                 factor=self._cell,
                 temporal_factor=self.frames_per_step,
-                **limits | (_frame_limit(self.videos, max_pixels) if max_pixels else {}),
+                cap_pixels_per_frame=videos.cap_pixels_per_frame,
             )
             self._frame_sizes[key] = (resized.shape[-2], resized.shape[-1])
         return self._frame_sizes[key]

@@ -7,14 +7,36 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from vl_lightning.families.qwen import FAMILIES
-
 _SPECIAL = (
     "endoftext im_start im_end object_ref_start object_ref_end box_start box_end "
     "vision_start vision_end vision_pad image_pad video_pad"
 )
 _MARKUP = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
 _SPARE_ROWS = 14  # as in the published models, the embedding matrix is longer than the vocabulary
+SHAPE_2B = {
+    "tie_word_embeddings": True,
+    "text_config": {
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 151_936,
+        "initializer_range": 0.02,
+        "rope_parameters": {"mrope_section": [24, 20, 20]},
+    },
+    "vision_config": {
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "out_hidden_size": 2048,
+        "depth": 24,
+        "num_heads": 16,
+        "initializer_range": 0.02,
+        "deepstack_visual_indexes": [5, 11, 17],
+    },
+}
+"""The overrides that give the default small model the shape of Qwen3-VL-2B."""
 
 
 def make_model(
@@ -61,7 +83,7 @@ def _processor(model_type: str, chat_template: str) -> transformers.ProcessorMix
     tokenizer = transformers.Qwen2Tokenizer(vocab=vocab, merges=[], eos_token="<|im_end|>", pad_token="<|endoftext|>")
     tokenizer.add_tokens([f"<|{name}|>" for name in _SPECIAL.split()], special_tokens=True)
     tokenizer.add_tokens(_MARKUP)
-    stamps = FAMILIES[model_type].video_time == "stamps"
+    stamps = not model_type.startswith("qwen2")
     patch = 16 if stamps else 14
     cell = (2 * patch) ** 2  # pixels per token
     pixels = {"patch_size": patch, "size": {"shortest_edge": cell, "longest_edge": 64 * cell}}
@@ -79,7 +101,8 @@ def _processor(model_type: str, chat_template: str) -> transformers.ProcessorMix
 
 
 def _text_config(model_type: str, width: int, layers: int) -> dict[str, Any]:
-    family, heads = FAMILIES[model_type], width // 16
+    heads, is_qwen4 = width // 16, model_type.startswith("qwen4")
+    has_experts = model_type.endswith(("_moe", "_exp"))
     rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
     config: dict[str, Any] = {
         "hidden_size": width,
@@ -89,22 +112,22 @@ def _text_config(model_type: str, width: int, layers: int) -> dict[str, Any]:
         "num_key_value_heads": max(1, heads // 2),
         "rope_parameters": rope,
     }
-    if family.video_time == "stamps":
+    if not model_type.startswith("qwen2"):
         config["head_dim"] = 16
-    if family.moe:
+    if has_experts:
         config |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": width // 2}
-    if family.is_hybrid:
+    if is_qwen4 or model_type.startswith("qwen3_5"):
         rope |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
-        attention = "full_attention" if family.shares_prefixes else "indexed_attention"
+        attention = "indexed_attention" if is_qwen4 else "full_attention"
         config["layer_types"] = [attention if number % 2 else "linear_attention" for number in range(layers)]
         config |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
         config |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-        if family.moe:
+        if has_experts:
             config["shared_expert_intermediate_size"] = width // 2
-    if not family.shares_prefixes:
+    if is_qwen4:
         config |= {"hc_count": 2, "hc_lowrank": 8, "indexer_n_heads": 16, "indexer_kv_heads": 1}
         config |= {"indexer_head_dim": 16, "indexer_budget": 32, "indexer_compress_ratio": 4}
-        if family.moe:
+        if has_experts:
             config |= {"ple_layer_ids": [1], "ple_embed_dim": 16, "heads_per_ngram": 2}
             config |= {"ngram_vocab_size_base": 100, "split_ngram_parts": 2}
     return config

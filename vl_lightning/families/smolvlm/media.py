@@ -6,6 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import PIL.Image
 import torch
 from torch import Tensor
 from transformers import ProcessorMixin
@@ -84,7 +85,7 @@ class SmolPlanner:
             stats=stats,
             size=(width, height),
             markup=self._folded(self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)),
-            **loading(image, [], partial(self._image_patches, longest, rows, columns)),
+            **loading(image, [], partial(self._image_patches, longest)),
         )
 
     def _plan_video(self, video: Video) -> Media:
@@ -99,6 +100,7 @@ class SmolPlanner:
         frames = (clip.start + np.asarray(picks)).tolist()
         times = info.times[frames].round(6).tolist()
         shown = SimpleNamespace(fps=own_rate, timestamps=times, duration=round(info.duration, 6))
+        described = {"video_metadata": [shown], "pixel_values": np.empty((1, len(frames), 0))}
         origin, version = identity(video)
         stats = tuple(self.videos.image_mean), tuple(self.videos.image_std)
         return Media(
@@ -111,7 +113,7 @@ class SmolPlanner:
             seconds_per_step=(end - start) / len(frames),
             times=times,
             interval=(start, end),
-            markup=self._folded(self.processor.replace_video_token({"video_metadata": [shown]}, 0)),
+            markup=self._folded(self.processor.replace_video_token(described, 0)),
             **loading(video, frames, self._video_patches),
         )
 
@@ -119,13 +121,10 @@ class SmolPlanner:
         token = self.processor.image_token
         return markup.replace(token * self.processor.image_seq_len, token)
 
-    def _image_patches(self, longest: int, rows: int, columns: int, pictures: Iterable[np.ndarray]) -> Tensor:
-        images, pixels = self.images, channels_first(*pictures)[None]
-        whole_tiles = SizeDict(height=max(rows, 1) * self.tile, width=max(columns, 1) * self.tile)
-        for size in (SizeDict(longest_edge=longest), whole_tiles):
-            pixels = images.resize(pixels, size, images.resample)
-        tiles, _, _ = images.split_images(pixels, images.max_image_size, images.resample)
-        return self._patches(tiles[0])
+    def _image_patches(self, longest: int, pictures: Iterable[np.ndarray]) -> Tensor:
+        as_bytes = {"do_rescale": False, "do_normalize": False, "do_pad": False, "return_tensors": "pt"}
+        tiles = self.images([list(map(PIL.Image.fromarray, pictures))], size={"longest_edge": longest}, **as_bytes)
+        return self._patches(tiles["pixel_values"][0].to(torch.uint8))
 
     def _video_patches(self, pictures: Iterable[np.ndarray]) -> Tensor:
         videos, size = self.processor.video_processor, SizeDict(**self.processor.video_processor.size)

@@ -1,11 +1,11 @@
 """A small model with SmolVLM's real architecture and processor, random weights and a byte-level vocabulary."""
 
+from importlib import import_module
 from pathlib import Path
 
 import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
 _TILE, _PATCH, _SCALE = 64, 8, 4
 _SPECIAL = ["<|im_start|>", "<global-img>", "<fake_token_around_image>", "<image>"]
@@ -39,14 +39,15 @@ def make_model(
     return folder
 
 
-def _processor(model_type: str) -> transformers.ProcessorMixin:
+def _processor(model_type: str) -> "transformers.ProcessorMixin":
     vocab = {symbol: number for number, symbol in enumerate(sorted(ByteLevel.alphabet()))}
     tokenizer = transformers.GPT2Tokenizer(
         vocab=vocab, merges=[], eos_token="<end_of_utterance>", pad_token="<|im_end|>"
     )
     tokenizer.add_tokens(_SPECIAL, special_tokens=True)
     sizes = {"size": {"longest_edge": 2 * _TILE}, "max_image_size": {"longest_edge": _TILE}}
-    options = {"image_seq_len": (_TILE // _PATCH // _SCALE) ** 2, "chat_template": DEFAULT_CHAT_TEMPLATE}
+    template = import_module("transformers.models.smolvlm.processing_smolvlm").DEFAULT_CHAT_TEMPLATE
+    options = {"image_seq_len": (_TILE // _PATCH // _SCALE) ** 2, "chat_template": template}
     if model_type == "idefics3":
         return transformers.Idefics3Processor(transformers.Idefics3ImageProcessor(**sizes), tokenizer, **options)
     sampling = {"fps": 2, "max_frames": 64, "video_size": sizes["size"]}

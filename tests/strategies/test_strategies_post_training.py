@@ -1,0 +1,51 @@
+"""DPO and GRPO under every strategy, on mixed text, image and video rows."""
+
+import pytest
+import runs
+from chats import chat, write_rows
+from post_training import pairs_of, vowels
+from strategy_runs import assert_same, fit, fit_here, launch
+
+from vl_lightning import DPO, GRPO, LoRA, UserError
+
+pytestmark = pytest.mark.slow
+OBJECTIVES = {"dpo": DPO(sft_weight=0.1), "grpo": GRPO([vowels], 3, 5, beta=0.1, updates=2)}
+MODEL = {"lora": LoRA(r=3, alpha=3), "train": ["merger"], "optimizer": {"name": "sgd", "lr": 0.05}}
+
+
+def run(name, kind, models, mixed, root, **options):
+    path = write_rows(root.parent / "rows.jsonl", pairs_of(mixed[1]) if kind == "dpo" else mixed[1])
+    model = MODEL | {"objective": OBJECTIVES[kind], "generation": {"max_new_tokens": 3}}
+    data = {"val": path, "global_batch_size": 7}  # so one step has a single row, and a rank has none
+    return fit(name, models(), path, root, model, data, **{"max_steps": 4} | options)
+
+
+@pytest.fixture(scope="module")
+def alone(models, mixed, tmp_path_factory):
+    return {kind: run("one", kind, models, mixed, tmp_path_factory.mktemp(kind) / "run") for kind in OBJECTIVES}
+
+
+@pytest.mark.parametrize("kind", OBJECTIVES)
+@pytest.mark.parametrize("name", ["ddp", "zero2", "zero3", "fsdp"])
+def test_two_ranks_equal_one_and_any_strategy_resumes(name, kind, alone, models, mixed, tmp_path):
+    """Stops between two updates on the same samples, and goes on with one process."""
+    run(name, kind, models, mixed, tmp_path / "run", max_steps=3, accumulate_grad_batches=2)
+    resumed = run("one", kind, models, mixed, tmp_path / "run", ckpt_path=tmp_path / "run/checkpoints/step-000003")
+    assert runs.distance(resumed.weights, alone[kind].weights) < 1e-5
+    assert_same(resumed, alone[kind], tolerance=3e-4)
+
+
+def fails_on_one_row(completions, prompts):
+    return [1 / (prompt != "2") for prompt in prompts if prompt] if any(completions) else [0.0] * len(prompts)
+
+
+def message_of(name, *args):
+    with pytest.raises(UserError) as error:
+        fit_here(name, *args)
+    return str(error.value)
+
+
+def test_a_reward_that_fails_on_one_rank_stops_all(models, tmp_path):
+    path = write_rows(tmp_path / "rows.jsonl", [chat(str(number)) for number in range(4)])
+    messages = launch("zero3", message_of, models(), path, tmp_path, {"objective": GRPO([fails_on_one_row], 2, 3)})
+    assert all("rows.jsonl:3: the reward fails_on_one_row failed" in message for message in messages)
