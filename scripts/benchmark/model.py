@@ -6,15 +6,16 @@ import sys
 import time
 import zipfile
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 
 import torch
-from environments import pip, python_of
+from environments import pip
 from transformers import AutoConfig, AutoModelForImageTextToText, PretrainedConfig
 
 LORA_RANK, LORA_ALPHA = 16, 32
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-DTYPES = {"cpu": "float32", "cuda": "bfloat16"}
+LINEAR_TARGETS = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
 VOCABULARY = 151_936
 # In the order of their ids, which follow the ordinary tokens'.
 CONTROL_TOKENS = (
@@ -73,8 +74,7 @@ def save_processor(folder: Path, work: Path) -> None:
     tokenizer = Qwen2Tokenizer(ranks, merges, eos_token="<|im_end|>", model_max_length=262_144)
     tokenizer.add_tokens(CONTROL_TOKENS.split(), special_tokens=True)
     tokenizer.add_tokens(ADDED_TOKENS.split())
-    trl_root = python_of("trl", work).parents[1]
-    tokenizer.chat_template = next(trl_root.glob("lib/*/site-packages/trl/chat_templates/qwen3_vl.jinja")).read_text()
+    tokenizer.chat_template = (files("trl") / "chat_templates/qwen3_vl.jinja").read_text()
     tokenizer.save_pretrained(folder)
     common = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, "processor_class": "Qwen3VLProcessor"}
     common |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -144,9 +144,9 @@ def needed_flops(shape: Shape, tokens: int, labels: int, patches: int) -> float:
     return vision + language - first_input + 4 * labels * width * VOCABULARY
 
 
-def matmul_rate(shape: Shape, tokens: int, device: str) -> float:
+def matmul_rate(shape: Shape, tokens: int, device: str, dtype_name: str) -> float:
     """FLOP/s of the MLP's matmul over a step's tokens: the best of ten bursts."""
-    dtype = getattr(torch, DTYPES[device])
+    dtype = getattr(torch, dtype_name)
     inputs = torch.randn(tokens, shape.width, dtype=dtype, device=device)
     weight = torch.randn(3 * shape.width, shape.width, dtype=dtype, device=device)
     output = inputs @ weight.T

@@ -49,6 +49,7 @@ def training_arguments(job: SimpleNamespace) -> dict[str, Any]:
         "fp16": False,
         "dataloader_num_workers": job.workers,
         "dataloader_persistent_workers": job.workers > 0,
+        "torch_compile": job.compile,
         "logging_steps": 1,
         "report_to": "none",
     }
@@ -83,7 +84,7 @@ def ms_swift(job: SimpleNamespace) -> None:
     arguments = SftArguments(
         **training_arguments(job),
         model=job.model,
-        model_type="qwen3_vl",
+        model_type=job.family,
         template="qwen3_vl",
         torch_dtype=job.dtype,
         attn_impl="sdpa",

@@ -1,6 +1,6 @@
 """Runs vl_lightning beside ms-swift, TRL and LLaMA-Factory on the same rows, model and LoRA. Needs Linux.
 
-Results are merged into WORK/SHAPE-DEVICE/results.json, so a later call can add or redo some of them.
+Results are merged into a results.json in WORK, so a later call can add or redo some of them.
 On a CPU, take the memory workloads at the quarter shape: memory_4k:off at 2b needs tens of GiB.
 """
 
@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 import torch
 from environments import python_of
-from model import DTYPES, LORA_ALPHA, LORA_RANK, LORA_TARGETS, SHAPES, build_model, matmul_rate
+from model import LINEAR_TARGETS, LORA_ALPHA, LORA_RANK, LORA_TARGETS, SHAPES, build_model, matmul_rate
 from tables import TRAINERS, disagreements, markdown
 from workloads import FPS, FRAME_SIDE, FRAMES, WORKLOADS, Workload, write_rows
 
@@ -36,7 +36,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--workloads", nargs="+", default=list(WORKLOADS), help=f"{', '.join(WORKLOADS)}; without :on or :off, both")
     add("--trainers", nargs="+", default=TRAINERS, help=", ".join(TRAINERS))
     add("--work", type=Path, default=Path("runs/benchmark"), help="for environments, models, logs and results")
-    add("--device", choices=DTYPES, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="float32 on a CPU without bf16 units")
+    add("--family", choices=["qwen3_vl", "qwen3_5"], default="qwen3_vl")
+    add("--compile", action="store_true", help="every trainer compiles; the first step is then timed apart")
     add("--rows", type=int, help="rows in a timed workload, rounded down to whole steps (default: by shape)")
     add("--batch-size", type=int, help="rows in a step, rounded down to whole images or clips (default: all rows)")
     add("--peer-micro-batch", type=int, default=1, help="rows in a peer's forward pass; try more on a GPU")
@@ -88,6 +91,7 @@ def our_arguments(job: dict[str, Any], workload: Workload) -> list[str]:
         "model.lora.r": LORA_RANK,
         "model.lora.alpha": LORA_ALPHA,
         "model.activation_checkpointing": str(workload.recompute).lower(),
+        "model.compile": str(job["compile"]).lower(),
         "data.train": job["data"],
         "data.global_batch_size": job["batch_size"],
         "data.media_group_size": workload.questions,
@@ -145,6 +149,7 @@ def measure(trainer: str, job: dict[str, Any], workload: Workload, folder: Path,
     return {
         "startup_s": record["starts"][0] - start,
         "training_s": record["ends"][-1] - record["starts"][0],
+        "warm_s": record["ends"][-1] - record["ends"][0],
         "total_s": end - start,
         "peak_mib": record["peak_bytes"] / 2**20,
         "loss": record["losses"][0],
@@ -156,10 +161,10 @@ def measure(trainer: str, job: dict[str, Any], workload: Workload, folder: Path,
 
 def run_workload(name: str, args: argparse.Namespace, results: dict[str, Any], home: Path) -> list[str]:
     """Runs the chosen trainers, saves the results after each, and returns the failures."""
-    workload, shape, dtype = WORKLOADS[name], SHAPES[args.shape], DTYPES[args.device]
-    model = args.work / "models" / f"{args.shape}-{dtype}"
+    workload, shape, dtype = WORKLOADS[name], SHAPES[args.shape], args.dtype
+    model = args.work / "models" / f"{args.family}-{args.shape}-{dtype}"
     if not model.exists():
-        in_new_process(build_model, model, shape, dtype, args.work)
+        in_new_process(build_model, model, shape, args.family, dtype, args.work)
     size = size_of(workload, args)
     entry = results["workloads"].setdefault(name, {"size": size, "runs": {}})
     if entry["size"] != size:
@@ -169,7 +174,12 @@ def run_workload(name: str, args: argparse.Namespace, results: dict[str, Any], h
     data = write_rows(empty_folder(folder / "data"), workload, size["rows"])
     job = {**size, "model": str(model), "data": str(data), "device": args.device, "dtype": dtype}
     job |= {key: getattr(workload, key) for key in ("epochs", "recompute", "media", "labels")}
-    job |= {"lora_rank": LORA_RANK, "lora_alpha": LORA_ALPHA, "lora_targets": LORA_TARGETS}
+    job |= {
+        "lora_rank": LORA_RANK,
+        "lora_alpha": LORA_ALPHA,
+        "lora_targets": LORA_TARGETS + LINEAR_TARGETS * (args.family == "qwen3_5"),
+    }
+    job |= {"family": args.family, "compile": args.compile}
     job |= {"fps": FPS, "frame_pixels": FRAME_SIDE**2}
     job["workers"] = 4 if args.device == "cuda" and not workload.memory_rows else 0
     failures = []
@@ -185,16 +195,16 @@ def run_workload(name: str, args: argparse.Namespace, results: dict[str, Any], h
             print(f"{name}: {trainer} trained in {run['training_s']:.1f} s, first loss {run['loss']:.5f}", flush=True)
             if (name, trainer) == ("distinct", "ours"):
                 tokens = size["batch_size"] * workload.tokens
-                run["matmul_flops"] = in_new_process(matmul_rate, shape, tokens, args.device)
+                run["matmul_flops"] = in_new_process(matmul_rate, shape, tokens, args.device, dtype)
         (home / "results.json").write_text(json.dumps(results, indent=2))
     return failures
 
 
 def main() -> None:
     args = parse_arguments()
-    home = args.work / f"{args.shape}-{args.device}"
+    home = args.work / f"{args.family}-{args.shape}-{args.device}-{args.dtype}{'-compiled' * args.compile}"
     saved = home / "results.json"
-    results: dict[str, Any] = {"shape": args.shape, "device": args.device, "dtype": DTYPES[args.device]}
+    results: dict[str, Any] = {"shape": args.shape, "device": args.device, "dtype": args.dtype}
     results |= {"hardware": hardware(args.device), "workloads": {}}
     if saved.exists():
         results = json.loads(saved.read_text())

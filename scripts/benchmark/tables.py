@@ -6,7 +6,7 @@ from model import SHAPES, needed_flops
 from workloads import IMAGE_SIDE, WORKLOADS
 
 TRAINERS = ("ours", "ms-swift", "trl", "llama-factory")
-LOSS_TOLERANCE = {"cpu": 2e-4, "cuda": 5e-2}  # fp32, logged to four places; bf16
+LOSS_TOLERANCE = {"float32": 2e-4, "bfloat16": 5e-2}  # losses are logged to four places
 MATMUL_TARGET = 0.85
 
 Runs = dict[str, dict[str, Any]]  # trainer: measurements
@@ -15,7 +15,7 @@ Runs = dict[str, dict[str, Any]]  # trainer: measurements
 def disagreements(results: dict[str, Any]) -> list[str]:
     problems = []
     for name, entry in results["workloads"].items():
-        for key, tolerance in {"loss": LOSS_TOLERANCE[results["device"]], "trainable": 0, "steps": 0}.items():
+        for key, tolerance in {"loss": LOSS_TOLERANCE[results["dtype"]], "trainable": 0, "steps": 0}.items():
             values = {trainer: run[key] for trainer, run in entry["runs"].items()}
             if not all(abs(a - b) <= tolerance for a in values.values() for b in values.values()):
                 problems.append(f"{name}: the trainers disagree on {key}: {values}")
@@ -61,7 +61,7 @@ def matmul_share(results: dict[str, Any]) -> str:
 
 
 def markdown(results: dict[str, Any]) -> str:
-    training, startup, total, memory, losses = [], [], [], [], []
+    training, warm, startup, total, memory, losses = [], [], [], [], [], []
     versions: dict[str, dict[str, str]] = {}
     for name, workload in WORKLOADS.items():
         if not (entry := results["workloads"].get(name)):
@@ -73,6 +73,8 @@ def markdown(results: dict[str, Any]) -> str:
         else:
             label = f"{workload.title} ({entry['size']['rows']} rows, {entry['size']['batch_size']} a step)"
             training.append(comparison(label, runs, "training_s", workload.target))
+            if all(run["steps"] > 1 for run in runs.values()):
+                warm.append(comparison(label, runs, "warm_s", None))
             startup.append(comparison(label, runs, "startup_s", 1))
             total.append(comparison(label, runs, "total_s", None))
         losses.append([label, *cells(runs, "loss", ".4f")])
@@ -81,6 +83,7 @@ def markdown(results: dict[str, Any]) -> str:
     speed = [*TRAINERS, "Speed-up over the fastest peer", "Target"]
     tables = [
         (["Training, seconds", *speed], training),
+        (["Steps after the first, seconds", *speed], warm),
         (["Command to first step, seconds", *speed], startup),
         (["Whole command, seconds", *speed], total),
         (["Peak above the weights, MiB", *TRAINERS, "Share of the leanest peer", "Target"], memory),

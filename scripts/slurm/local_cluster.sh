@@ -82,7 +82,7 @@ END
 node_is_idle() { [[ $(sinfo --noheader --format=%T 2>/dev/null) == idle ]]; }
 
 submit() { # the shipped script, less its GPUs
-    grep -v -- --gpus-per-node "$here/one_node.sbatch" >job.sbatch
+    grep -v -- --gpus-per-node "$here/../../vl_lightning/recipes/one_node.sbatch" >job.sbatch
     sbatch --parsable --ntasks-per-node=2 --cpus-per-task=1 --output="$1.log" job.sbatch \
         --model.name_or_path demo:model --model.lora.dropout 0.1 --model.optimizer.lr 1e-3 \
         --data.train synthetic --data.synthetic.count 28 --data.synthetic.length 48 \

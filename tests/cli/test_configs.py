@@ -1,15 +1,19 @@
 """Every shipped config takes a step, on a small model of its family."""
 
 import math
+import shutil
 from pathlib import Path
 
 import pytest
 import yaml
+from chats import write_rows
 from commands import run_cli
 from media_files import noise, write_video
+from post_training import pairs_of
 from runs import history
 
-CONFIGS = sorted(path for path in (Path(__file__).parents[2] / "configs").glob("*.yaml") if path.stem != "vqa_rad")
+RUN_WHOLE = ("vqa_rad", "demo_dpo", "demo_grpo")
+CONFIGS = sorted(path for path in (Path(__file__).parents[2] / "configs").glob("*.yaml") if path.stem not in RUN_WHOLE)
 
 
 @pytest.mark.slow
@@ -20,17 +24,35 @@ def test_a_shipped_config_takes_a_step(config, models, mixed, tmp_path):
     flags = ["--trainer.max_steps", 1, "--trainer.default_root_dir", "run", "--model.generation.max_new_tokens", 2]
     if name.startswith("Qwen/Qwen3-VL-"):
         flags += ["--model.name_or_path", models("qwen3_vl_moe" if "-A3B" in name else "qwen3_vl")]
-    if "charades" in config.name:
+    if "charades" in str(settings["data"]["train"]):
         (tmp_path / "Charades_v1_480").mkdir()
         for place, video in enumerate(("AAAAA", "BBBBB", "CCCCC")):
             write_video(tmp_path / f"Charades_v1_480/{video}.mp4", [noise(64, 64, place)] * 12, 4)
         (tmp_path / "charades_sta_train.txt").write_text("".join(f"{v * 5} 0.5 2.0##a person sits.\n" for v in "ABC"))
     elif settings["data"]["train"] == "train.jsonl":
         (tmp_path / "train.jsonl").write_text(Path(mixed[0]).read_text())
-    result = run_cli("fit", "--config", config, *flags, cwd=tmp_path)
+    write_rows(tmp_path / "pairs.jsonl", pairs_of(mixed[1]))
+    boxes = {"question": "Where?", "answer": "[100, 100, 500, 500]"}
+    write_rows(tmp_path / "boxes.jsonl", [boxes | {"image": image} for image in mixed[1][4]["images"]])
+    if is_sampled := config.stem.startswith("grpo"):
+        flags += ["--model.objective.init_args.max_new_tokens", 3]
+    result = run_cli("fit", "--config", config.stem, *flags, cwd=tmp_path)
     assert result.code == 0, result.err
     line = history(tmp_path / "run")[-1]
     assert line["step"] == 1
-    assert 0 < line["train/loss"] < math.inf and line["train/grad_norm"] > 0
+    assert (
+        line["train/length"] == 3 if is_sampled else 0 < line["train/loss"] < math.inf and line["train/grad_norm"] > 0
+    )
     result_file = "config.json" if settings["model"]["lora"] is None else "adapter_config.json"
     assert (tmp_path / "run/adapter" / result_file).is_file()
+
+
+@pytest.mark.slow
+def test_the_demos_of_dpo_and_grpo_raise_the_score_on_unseen_images(tmp_path):
+    for name in ("dpo", "grpo"):
+        if name == "grpo":  # both begin with the same adapter
+            shutil.copytree(tmp_path / "runs/demo-dpo/demo", tmp_path / "runs/demo-grpo/demo")
+        result = run_cli("fit", "--config", f"demo_{name}", cwd=tmp_path, env={"HF_HUB_OFFLINE": 1})
+        assert result.code == 0, result.err
+        first, *_, last = history(tmp_path / f"runs/demo-{name}")
+        assert first["val/exact_match"] < 0.5 and last["val/exact_match"] > 0.8

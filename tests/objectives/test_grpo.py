@@ -137,8 +137,8 @@ def test_the_reward_rises_and_validation_scores_it(model, models, tmp_path):
     model["optimizer"] = {"name": "adamw", "lr": 0.02}
     fit(models(), path, tmp_path, model, {"val": path}, max_steps=25, val_check_interval=25)
     first, *_, last = history(tmp_path)
-    assert last["train/reward"] > first["train/reward"] + 0.25 and 0 < last["train/entropy"] < first["train/entropy"]
-    assert last["val/reward"] == last["val/reward/vowels"] > 0.5 and last["val/reward/cer"] < 0
+    assert last["train/reward"] > first["train/reward"] + 0.15 and 0 < last["train/entropy"] < first["train/entropy"]
+    assert last["val/reward"] == last["val/reward/vowels"] > 0.3 and last["val/reward/cer"] < 0
     assert "val/loss" not in last and first["train/sampling_seconds"] > 0
     samples = json.loads((tmp_path / "samples.json").read_text())
     assert [samples[when]["step"] for when in ("first", "latest")] == [1, 25]

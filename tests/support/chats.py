@@ -76,7 +76,11 @@ def stock_inputs(processor, row, prompt_only=False):
         if not is_smolvlm:  # whose processor picks the frames itself
             metadata.frames_indices = np.linspace(0, len(frames) - 1, int(metadata.duration * 2)).round().astype(int)
             frames = frames[metadata.frames_indices]
-        media |= {"videos": [frames], "video_metadata": [metadata], "do_sample_frames": is_smolvlm}
+        media |= {
+            "videos": [[frames]] if is_smolvlm else [frames],
+            "video_metadata": [metadata],
+            "do_sample_frames": is_smolvlm,
+        }
     inputs = dict(processor(text=[as_published(processor, text)], return_tensors="pt", **media))
     inputs.pop("video_metadata", None)
     ids, encode = inputs["input_ids"][0].tolist(), processor.tokenizer.encode

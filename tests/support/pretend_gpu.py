@@ -1,7 +1,7 @@
 """A pretend cuda:0, for machines with none. Import it before torch, which must be a CUDA build; it also needs `cc`.
 
-Its tensors say cuda:0 and hold their values on the CPU. So branches for CUDA, CUDA's autocast and backward all run, with
-real numbers. It refuses mixed devices, holds FlashAttention to its rules, and notes each wait for the device.
+Its tensors say cuda:0 and hold their values on the CPU. So branches for CUDA, CUDA's autocast and backward all run,
+with real numbers. It refuses mixed devices, holds FlashAttention to its rules, and notes each wait for the device.
 """
 
 import contextlib
@@ -29,6 +29,7 @@ with tempfile.TemporaryDirectory() as _folder:
 
 import torch  # noqa: E402
 from pretend_kernels import KERNELS, scaled_dot_product_attention  # noqa: E402
+from torch.utils._device import _device_constructors  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map  # noqa: E402
 
@@ -176,6 +177,7 @@ def _cuda_module(capability, memory):
 @contextlib.contextmanager
 def pretend_gpu(capability=(8, 0), memory=1 << 34):
     torch._C._ensureCUDADeviceGuardSet()
+    _device_constructors()  # it remembers torch.tensor for good, and must not get the stand-in
     with contextlib.ExitStack() as stack:
         stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
         stack.callback(torch.__future__.set_swap_module_params_on_conversion, False)

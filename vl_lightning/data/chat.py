@@ -21,6 +21,7 @@ from vl_lightning.files import digest
 # rendered chat has been split at its real tokens.
 _MARK = "\ufdd0"
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
+_PROBE = "Is this here?"
 _SHORT_PIECE = 16
 _MEDIA = (Image, Video)
 
@@ -48,6 +49,8 @@ class Chat:
         require(end in self.token_ids, f"The tokenizer has no {end}. Check data.processor_path.")
         self._splits_prompt = False
         self._header = self._ids(markers.assistant, iter(()))
+        self._takes_strings = True
+        self._takes_strings = _PROBE in self._render([Turn("user", (_PROBE,))], (), [], True)  # some drop them unseen
         # What a thinking template writes before the model's first token is never the model's to learn.
         # A turn with reasoning follows the prompt that turns thinking on, whatever the template's default.
         question = [Turn("user", ("x",))]
@@ -146,7 +149,7 @@ class Chat:
                     message["reasoning_content"] = reasoning
             elif reasoning:
                 text = f"<think>\n{reasoning}\n</think>\n\n{text}"
-            message["content"] = text
+            message["content"] = text if self._takes_strings else [{"type": "text", "text": text}]
         if turn.tool_calls:
             message["tool_calls"] = [{"type": "function", "function": self._hidden(call)} for call in turn.tool_calls]
         return message

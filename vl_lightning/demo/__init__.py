@@ -9,15 +9,17 @@ PREFIX = "demo:"
 
 
 def made_path(name: str, root: Path) -> Path:
-    from vl_lightning.demo import clips, shapes
+    from vl_lightning.demo import clips, post_training, shapes
     from vl_lightning.families.qwen.small import make_model
 
     makers = {"model": make_model, "shapes": shapes.make_shapes, "clips": clips.make_clips}
+    makers |= {"colours": post_training.make_colours, "guesser": post_training.make_guesser}
     kind, _, file = name.removeprefix(PREFIX).partition("/")
+    needed = [made_path(PREFIX + other, root).resolve() for other in ("model", "colours") if kind == "guesser"]
     require_choice(f"The demo file in {name!r}", kind, makers)
     root.mkdir(parents=True, exist_ok=True)
     with locked(root / ".lock") as is_alone:
         if not (root / kind).exists():
             with atomic_folder(root / kind, contested=not is_alone) as draft:
-                makers[kind](draft)  # type: ignore[operator]
+                makers[kind](draft, *needed)  # type: ignore[operator]
     return root / kind / file

@@ -70,8 +70,10 @@ def kept_bytes(backbone: Backbone, block: Any, tokens: int, value_bytes: int, qu
     is_lean = not in_tower and not any(norm.weight.requires_grad for norm in norms)
     # The projections' outputs, the attention's inputs and output, and what the norms keep: in fp32 unless lean.
     per_token = value_bytes * sum(layer.out_features for layer in linears)
-    if hasattr(block, "self_attn") or in_tower:
+    if in_tower:
         per_token += value_bytes * 4 * width
+    elif hasattr(block, "self_attn"):  # twice as wide if its output is gated
+        per_token += value_bytes * 2 * (block.self_attn.q_proj.out_features + block.self_attn.o_proj.in_features)
     per_token += 0 if is_lean else 6 * len(norms) * width
     per_token += backbone.kept_bytes(block, value_bytes)
     fixed = 0
@@ -83,15 +85,16 @@ def kept_bytes(backbone: Backbone, block: Any, tokens: int, value_bytes: int, qu
             fixed += value_bytes * rank * (ins + outs)
             if quantized or not is_plain_lora(layer):
                 has_dropout = any(isinstance(dropout, nn.Dropout) for dropout in layer.lora_dropout.values())
-                per_token += ins * (value_bytes + 4 * has_dropout) + bool(layer.lora_variant) * outs * 2 * 4
+                per_token += ins * (value_bytes + 4 * has_dropout)
+                per_token += outs * (4 + 2 * value_bytes) if layer.lora_variant else 0
             elif in_tower:
                 per_token += value_bytes * ins
         elif layer.weight.requires_grad:
             per_token += value_bytes * ins
             fixed += value_bytes * ins * outs * (value_bytes < 4)  # autocast's copy
     for module in block.modules():
-        if hasattr(module, "parameter_name"):  # PEFT merges LoRA into a copy of all experts, and keeps the update too
-            fixed += value_bytes * math.prod(full_shape(module.get_param()))
+        if hasattr(module, "parameter_name"):  # PEFT merges LoRA into a copy of all experts
+            fixed += value_bytes * (math.prod(full_shape(module.get_param())) + count_values(module, trained=True))
     return tokens * per_token + fixed
 
 

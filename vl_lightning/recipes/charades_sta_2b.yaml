@@ -1,4 +1,4 @@
-# Temporal grounding on Charades-STA. Not yet run at this size: the settings are a starting point, not a result.
+# Temporal grounding on Charades-STA, with a head. The settings are a starting point, not a result.
 model:
   name_or_path: Qwen/Qwen3-VL-2B-Instruct
   lora: {r: 64, alpha: 64, dropout: 0.1, modules: [q_proj, k_proj, v_proj, o_proj]}

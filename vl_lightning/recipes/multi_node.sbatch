@@ -1,5 +1,6 @@
 #!/bin/bash
-# sbatch --nodes=4 scripts/slurm/multi_node.sbatch --config my-run.yaml --trainer.strategy deepspeed_stage_3
+# A SLURM job on several nodes.
+# sbatch --nodes=4 multi_node.sbatch --config my-run.yaml --trainer.strategy deepspeed_stage_3
 # Submit it with the environment active that has vl-lightning. Devices and nodes follow from the allocation.
 # Every node must see the same trainer.default_root_dir.
 #SBATCH --job-name=vl-lightning

@@ -1,5 +1,6 @@
 #!/bin/bash
-# sbatch scripts/slurm/one_node.sbatch --config my-run.yaml --trainer.strategy deepspeed_stage_3
+# A SLURM job on one node with eight GPUs.
+# sbatch one_node.sbatch --config my-run.yaml --trainer.strategy deepspeed_stage_3
 # Submit it with the environment active that has vl-lightning. Devices follow from the allocation.
 #SBATCH --job-name=vl-lightning
 #SBATCH --nodes=1

@@ -1,4 +1,4 @@
-# ZeRO-3 on many nodes: sbatch scripts/slurm/multi_node.sbatch --config configs/zero3_32b.yaml
+# ZeRO-3 on many nodes. Submit it with: sbatch multi_node.sbatch --config zero3_32b
 # Devices and nodes come from the allocation. Needs the deepspeed extra.
 model:
   name_or_path: Qwen/Qwen3-VL-32B-Instruct

@@ -1,6 +1,7 @@
 """The memory that a run will need on each device, from its config and its data alone."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -38,6 +39,8 @@ class Estimate:
     sampling: float
     recomputation: bool | str
     tokens: int
+    with_tokens: Callable[[int], memory.Activations]
+    """For a pack of another size."""
 
     def total(self, recomputed: int) -> float:
         return _RUNTIME + self.weights + self.training_state + max(self.activations.total(recomputed), self.sampling)
@@ -68,11 +71,12 @@ class Estimate:
         if least <= size:
             return "Set model.activation_checkpointing to auto."
         fixed = _RUNTIME + self.weights + self.training_state
-        if (share := (size - fixed) / (least - fixed)) > 0.1:
-            return (
-                f"Lower data.max_pack_tokens to about {int(share * self.tokens) // 64 * 64}, and for rows longer than "
-                "that, data.max_pixels or data.video_max_frames."
-            )
+        for tokens in range(self.tokens // 256 * 256, 255, -256):
+            if fixed + self.with_tokens(tokens).total(len(self.activations.blocks)) <= size:
+                return (
+                    f"Lower data.max_pack_tokens to {tokens}, and for rows longer than that, data.max_pixels or "
+                    "data.video_max_frames."
+                )
         smaller = "LoRA in place of full tuning" if self.training_state > self.weights else "model.quantization nf4"
         return f"Use trainer.strategy deepspeed_stage_3 or fsdp on more devices, or {smaller}."
 
@@ -98,6 +102,12 @@ def estimate(
         at_work = sum(item.numel() * (size + 4 * item.requires_grad) for part in whole for item in part.parameters())
         weights = at_work + (0 if offload else weights / devices)
     tokens, patches = heaviest_pack(data, devices)
-    sampling = memory.sampling_bytes(backbone, tokens, 0, 0, size) if settings.objective.max_new_tokens else 0
-    needed = memory.activations(backbone, tokens, patches, size, tuning.is_quantized)
-    return Estimate(weights, state, needed, sampling, settings.activation_checkpointing, tokens)
+    steps = settings.objective.max_new_tokens  # at the least, the samples of one pack are drawn together
+    sampling = memory.sampling_bytes(backbone, tokens, tokens // steps, steps, size) if steps else 0
+
+    def with_tokens(count: int) -> memory.Activations:
+        return memory.activations(backbone, count, patches * count // tokens, size, tuning.is_quantized)
+
+    return Estimate(
+        weights, state, with_tokens(tokens), sampling, settings.activation_checkpointing, tokens, with_tokens
+    )

@@ -112,6 +112,9 @@ class Continuation(RunCallback):
             trainer.fit_loop.epoch_loop.val_loop.run()
             trainer.training = True
 
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        trainer.fit_loop._restarting = False  # or Lightning would not step a plateau scheduler after a resumed epoch
+
 
 def _is_validation_due(trainer: Trainer) -> bool:
     """Lightning's ModelCheckpoint saves by steps before it has validated that step."""

@@ -121,8 +121,10 @@ class QwenBackbone(Backbone):
             if hasattr(module, "intermediate_dim"):  # fused experts
                 chosen = self.language.config.num_experts_per_tok
                 kept += chosen * value_bytes * (2 * module.hidden_dim + 4 * module.intermediate_dim)
+                if any(item.requires_grad for item in block.mlp.experts.parameters()):  # their inputs too
+                    kept += chosen * value_bytes * (module.hidden_dim + module.intermediate_dim)
             if hasattr(module, "conv_dim"):  # the plain loop keeps its chunks in fp32
                 heads = module.num_v_heads
-                chunks = heads * (9 * module.head_k_dim + 8 * module.head_v_dim + 5 * 64)
+                chunks = heads * (10 * module.head_k_dim + 9 * module.head_v_dim + 5 * 64)
                 kept += 4 * (chunks + module.value_dim * module.head_k_dim // 64) + 2 * value_bytes * module.conv_dim
         return kept

@@ -1,0 +1,1 @@
+../../vl_lightning/recipes/multi_node.sbatch

@@ -1,0 +1,1 @@
+../../vl_lightning/recipes/one_node.sbatch
