@@ -1,4 +1,4 @@
-"""GRPO on SmolVLM-256M's published weights, with VQA-RAD's closed questions. It is scored on images that it never saw."""
+"""GRPO on SmolVLM-256M's published weights, with VQA-RAD's closed questions. It is scored on held-out images."""
 
 import argparse
 import json

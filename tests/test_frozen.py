@@ -61,3 +61,15 @@ def test_the_preset_replays(frozen):
     folder, expected = frozen
     fit("base", "preset.safetensors", folder / "run")
     assert history(folder / "run")[0]["train/loss"] == pytest.approx(expected["base_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+def test_a_post_training_checkpoint_resumes_to_the_same_adapter(objective, frozen):
+    """Each run began from `start`, its reference. GRPO's stands between two updates on the same samples."""
+    folder, flags = frozen[0] / objective, ["--model.name_or_path", f"{objective}/start", "--model.base", "base"]
+    result = run_cli("fit", "--config", f"{objective}/config.yaml", *flags, "--ckpt_path", f"{objective}/checkpoint")
+    assert result.code == 0, result.err
+    expected = json.loads((folder / "expected.json").read_text())
+    for line, then in zip(history(folder / "run"), expected, strict=True):
+        assert {name: line[name] for name in then} == pytest.approx(then, rel=1e-3, abs=1e-6)
+    assert distance(weights(folder / "run/adapter"), weights(folder / "result"), weights(folder / "start")) < 1e-3

@@ -5,6 +5,7 @@ import pytest
 import torch
 from chats import chat, write_rows
 from data_sets import attached
+from runs import fit
 
 from vl_lightning.batching.loader import BatchMaker
 from vl_lightning.batching.packing import Packer
@@ -81,3 +82,15 @@ def test_questions_about_one_image_hold_it_once(models, mixed):
 def test_a_filler_has_no_rows_and_no_labels(models, mixed):
     pack = packed(attached(models(), mixed[0]), [])
     assert (pack.rows, len(pack.label_ids), len(pack.visibility.segments)) == ([], 0, 1)
+
+
+def test_rows_with_a_long_opening_in_common_are_planned_into_one_pack(models, tmp_path):
+    rules = [f"Rules of kind {kind}. " * 16 for kind in "ab"]
+    path = write_rows(tmp_path / "rows.jsonl", [chat(f"{rules[number % 2]}{number}?", "Yes") for number in range(8)])
+
+    def packs(**options):
+        return list(fit(models(), path, tmp_path, data={"max_pack_tokens": 700} | options).data.train_loader)
+
+    shared = packs()
+    assert sorted(sorted(row.number for row in batch.pack.rows) for batch in shared) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    assert len(packs(share_prefixes=False)) == 4

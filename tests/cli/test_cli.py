@@ -29,6 +29,15 @@ def test_importing_and_help_load_no_heavy_library():
     assert output.endswith("set()\n")
 
 
+@pytest.mark.slow
+def test_a_fit_on_json_lines_and_images_imports_no_library_of_another_source(given, mixed_for):
+    arguments = [*map(str, given), "--data.train", mixed_for("idefics3")[0], "--trainer.max_steps=1"]
+    script = "import sys; sys.modules.update(av=None, datasets=None, openpyxl=None, pyarrow=None)\n"
+    script += "import vl_lightning.cli as cli; cli.main(sys.argv[1:])"
+    result = subprocess.run([sys.executable, "-c", script, "fit", *arguments], capture_output=True, text=True)
+    assert result.returncode == 0 and "Wrote" in result.stdout, result.stderr
+
+
 def test_help_documents_every_key():
     text = run_cli("fit", "--help").out
     keys = [

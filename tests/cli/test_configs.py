@@ -50,7 +50,7 @@ def test_a_shipped_config_takes_a_step(config, models, mixed, tmp_path):
 @pytest.mark.slow
 def test_the_demos_of_dpo_and_grpo_raise_the_score_on_unseen_images(tmp_path):
     for name in ("dpo", "grpo"):
-        if name == "grpo":  # both begin with the same adapter
+        if name == "grpo":  # both begin with the same model
             shutil.copytree(tmp_path / "runs/demo-dpo/demo", tmp_path / "runs/demo-grpo/demo")
         result = run_cli("fit", "--config", f"demo_{name}", cwd=tmp_path, env={"HF_HUB_OFFLINE": 1})
         assert result.code == 0, result.err

@@ -13,7 +13,7 @@ import pytest
 from media_files import frame_number, image_bytes, noise, numbered_frames, write_audio, write_image, write_video
 
 from vl_lightning.data import limits
-from vl_lightning.data.media import load_frames, load_image, probe_image, probe_video, videos
+from vl_lightning.data.media import load_frames, load_image, probe_image, probe_video, video_decoding
 from vl_lightning.data.row import Image, Video
 from vl_lightning.errors import RowError
 
@@ -244,7 +244,7 @@ def test_far_frames_are_reached_by_seeking(tmp_path, monkeypatch):
     video = Video(str(write_video(tmp_path / "ten minutes.mp4", numbered_frames(1200), 2)))
     wanted, decoded = list(range(100, 1200, 150)), []
     assert probe_video(video).duration == 600
-    monkeypatch.setattr(videos, "next", lambda *args: decoded.append(1) or next(*args), raising=False)
+    monkeypatch.setattr(video_decoding, "next", lambda *args: decoded.append(1) or next(*args), raising=False)
     assert numbers(video, wanted) == wanted
     assert len(wanted) <= len(decoded) <= 12 * len(wanted)
 
@@ -307,3 +307,17 @@ def test_urls(tmp_path, server, monkeypatch):
     ]:
         with pytest.raises(RowError, match=f"download failed: .*{cause}"):
             probe_image(Image(f"{server}/{name}"))
+
+
+@pytest.mark.parametrize("indices", [[0, 7, 8, 30, 59], list(range(1, 60, 15)), [58, 58, 59]])
+def test_frames_that_nothing_needs_are_skipped_and_the_others_are_the_same(indices, tmp_path, monkeypatch):
+    scene = noise(160, 32)
+    path = write_video(tmp_path / "pan.mp4", [scene[:, n : n + 96].copy() for n in range(60)], 30, keyframe_every=60)
+    with av.open(path) as container:
+        every = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    decoded, frames = [], video_decoding._frames
+    monkeypatch.setattr(
+        video_decoding, "_frames", lambda *given: (decoded.append(1) or frame for frame in frames(*given))
+    )
+    assert np.array_equal(list(load_frames(Video(str(path)), indices)), [every[index] for index in indices])
+    assert len(decoded) < 0.9 * max(indices)

@@ -3,15 +3,14 @@
 import json
 import random
 
-import httpx
 import pytest
 import torch
 from chats import chat, stock_inputs, stock_model, write_rows
 from commands import run_cli
 from data_sets import attached, dataset, labelled_runs
-from huggingface_hub import snapshot_download
 from media_files import noise, write_image, write_video
 from PIL import Image, ImageDraw
+from published import IMAGES, VIDEOS, published
 from runs import distance, fit, history, stock_step, trainer, weights
 from transformers import AutoProcessor
 
@@ -19,15 +18,6 @@ import vl_lightning
 from vl_lightning import LoRA, UserError, VLDataModule, VLModule
 from vl_lightning.heads import Classification, TemporalGrounding
 from vl_lightning.pack import normalize
-
-IMAGES, VIDEOS = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-
-
-def published(name, with_weights=False):
-    try:
-        return snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.txt"] + ["*.safetensors"] * with_weights)
-    except (OSError, httpx.HTTPError) as error:
-        pytest.skip(f"{name} cannot be downloaded: {str(error).splitlines()[0]}")
 
 
 def assert_sample_is_stock(sample, processor, row):

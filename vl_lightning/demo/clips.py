@@ -4,7 +4,6 @@ import json
 import random
 from pathlib import Path
 
-import av
 from PIL import Image, ImageDraw
 
 from vl_lightning.demo.shapes import COLOURS
@@ -34,6 +33,8 @@ def _span(first: int, last: int, generator: random.Random) -> tuple[int, int]:
 
 
 def _write_clip(path: Path, seconds: int, events: dict[str, tuple[int, int]], generator: random.Random) -> None:
+    import av
+
     with av.open(str(path), "w") as container:
         stream = container.add_stream("mpeg4", rate=_FPS)
         stream.width = stream.height = _SIDE

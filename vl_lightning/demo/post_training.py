@@ -32,16 +32,19 @@ def make_colours(folder: Path) -> None:
 
 
 def make_guesser(folder: Path, model: Path, colours: Path) -> None:
-    """An adapter that names a colour, whatever it sees. Random weights would never sample a word to reward."""
+    """A model that names a colour, whatever it sees. Random weights would never sample a word to reward."""
     command = [sys.executable, "-m", "vl_lightning", "fit", "--config", "demo", "--trainer.accelerator", "cpu"]
     with TemporaryDirectory() as run:
         settings = {
             "model.name_or_path": model,
+            "model.lora": "null",
+            "model.train": "[embeddings]",  # its other layers would learn to ignore the image
+            "model.optimizer.lr": 0.01,
             "model.score_untuned": "false",
             "data.train": colours / "train_guesses.jsonl",
             "data.val": "null",
             "data.global_batch_size": 16,
-            "trainer.max_steps": 128,
+            "trainer.max_steps": 64,
             "trainer.default_root_dir": run,
         }
         alone = {name: value for name, value in os.environ.items() if not re.match("SLURM_|.*RANK$|WORLD_SIZE", name)}

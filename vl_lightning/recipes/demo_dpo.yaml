@@ -2,7 +2,8 @@
 model:
   name_or_path: demo:guesser
   objective: {class_path: DPO, init_args: {beta: 0.5, sft_weight: 0.2}}
-  optimizer: {lr: 1.0e-3}
+  train: [merger]
+  optimizer: {lr: 5.0e-4}
   generation: {max_new_tokens: 8}
   metrics: [exact_match]
   score_untuned: true

@@ -2,7 +2,8 @@
 model:
   name_or_path: demo:guesser
   objective: {class_path: GRPO, init_args: {rewards: [exact_match], generations: 8, max_new_tokens: 8}}
-  optimizer: {lr: 1.0e-3}
+  train: [merger]
+  optimizer: {lr: 3.0e-4}
   generation: {max_new_tokens: 8}
   metrics: [exact_match]
   score_untuned: true
@@ -13,6 +14,6 @@ data:
 trainer:
   default_root_dir: runs/demo-grpo
   devices: 1
-  max_steps: 64
+  max_steps: 96
   val_check_interval: 16
   gradient_clip_val: 1.0

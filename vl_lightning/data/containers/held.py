@@ -10,7 +10,6 @@ import PIL.Image
 import PIL.ImageOps
 
 from vl_lightning.data import limits
-from vl_lightning.data.containers.arrow import arrow_record
 from vl_lightning.data.containers.table import Table
 from vl_lightning.errors import RowError
 
@@ -56,6 +55,8 @@ class HeldTable(Table):
         except Exception as error:  # the user's own code
             raise RowError("row raised an error", repr(error), f"See what {self.name}[{index}] does.") from error
         if self._is_arrow:
+            from vl_lightning.data.containers.arrow import arrow_record
+
             return arrow_record(item)
         if not isinstance(item, Mapping):
             remedy = 'Give a dict, such as {"image": picture, "question": ..., "answer": ...}.'

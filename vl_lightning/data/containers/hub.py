@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from vl_lightning.data.containers.arrow import ArrowTable, write_arrow
 from vl_lightning.data.containers.splits import choose_split
 from vl_lightning.data.containers.table import Table
 from vl_lightning.errors import UserError
@@ -12,6 +11,8 @@ from vl_lightning.options import Source
 
 def open_hub(source: Source, split: str, cache: Path) -> list[Table]:
     import datasets
+
+    from vl_lightning.data.containers.arrow import ArrowTable, write_arrow
 
     try:
         dataset = datasets.load_dataset(source.path, source.subset, split=source.split)

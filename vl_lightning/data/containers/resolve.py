@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 from vl_lightning.data.containers import sniff
-from vl_lightning.data.containers.arrow import ArrowTable
 from vl_lightning.data.containers.folders import TarTable, open_media, visible_files
 from vl_lightning.data.containers.held import HeldPath, HeldTable
 from vl_lightning.data.containers.hub import open_hub
@@ -92,7 +91,7 @@ def _open_file(path: Path, source: Source, cache: Path) -> Table:
         return TarTable(path, cache)
     require(not path.name.lower().endswith((".tar.gz", ".tgz")), f"{path} is compressed. Unpack it to a plain .tar.")
     if sniff.is_arrow_or_parquet(path):
-        return ArrowTable(path, str(path), path.absolute().parent, cache)
+        return _open_arrow(path, path.absolute().parent, cache)
     if path.suffix.lower() in _ARROW_ENDINGS:
         sniff.read_head(path, path)  # Names the likely causes.
         raise UserError(f"{path} is not a Parquet or Arrow file. Write or download it again.")
@@ -105,7 +104,13 @@ def _open_saved(path: Path, folder: Path, cache: Path) -> list[Table]:
         files = [path / entry["filename"] for entry in read_json(path / "state.json")["_data_files"]]
     except (KeyError, TypeError):
         raise UserError(f"{path / 'state.json'} lists no data files. Save the dataset again.") from None
-    return [ArrowTable(file, str(file), folder.absolute(), cache) for file in files]
+    return [_open_arrow(file, folder.absolute(), cache) for file in files]
+
+
+def _open_arrow(path: Path, root: Path, cache: Path) -> Table:
+    from vl_lightning.data.containers.arrow import ArrowTable
+
+    return ArrowTable(path, str(path), root, cache)
 
 
 def _data_files(paths: list[Path]) -> list[Path]:

@@ -1,0 +1,38 @@
+"""Pixel limits that the kit picks where media would make rows too long."""
+
+import pytest
+from chats import chat, write_rows
+from media_files import noise, write_image, write_video
+from runs import fit, history, trainer
+
+from vl_lightning import UserError, VLDataModule, VLModule
+
+
+@pytest.fixture
+def large(tmp_path):
+    write_image(tmp_path / "large.png", 256, 256)
+    write_video(tmp_path / "long.mp4", [noise(128, 128, seed) for seed in range(24)], 2)
+    rows = [chat("<image>?", "a", images=["large.png"]), chat("<video>?", "b", videos=["long.mp4"])]
+    return write_rows(tmp_path / "rows.jsonl", rows)
+
+
+def tokens(module, split="train"):
+    dataset = module.data.dataset(split)
+    return [len(dataset.sample(number).input_ids) for number in range(len(dataset))]
+
+
+def test_limits_are_picked_named_and_saved_with_the_adapter(models, large, tmp_path, capsys):
+    roomy = fit(models(), large, tmp_path / "roomy")
+    assert min(tokens(roomy)) > 80 and "this uses" not in capsys.readouterr().out
+
+    tight = fit(models(), large, tmp_path / "tight", data={"max_length": 80, "val": large}, val_check_interval=1)
+    assert len(tokens(tight)) == 2 and max(tokens(tight)) <= 80
+    assert "data.max_pixels 32768 and data.video_max_pixels" in capsys.readouterr().out
+
+    [scores] = trainer(tmp_path).validate(VLModule(tmp_path / "tight/adapter"), VLDataModule(val=large, num_workers=0))
+    assert scores["val/loss"] == pytest.approx(history(tmp_path / "tight")[-1]["val/loss"], rel=1e-5)
+
+
+def test_a_limit_of_the_users_stays_and_the_row_is_refused(models, large, tmp_path):
+    with pytest.raises(UserError, match=r"rows\.jsonl:1"):
+        fit(models(), large, tmp_path / "run", data={"max_length": 80, "max_pixels": 256 * 256})
