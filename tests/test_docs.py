@@ -1,4 +1,4 @@
-"""The docs' examples run, on a small model in place of the published one."""
+"""The docs' examples run, on a small model in place of the published one. Blocks marked `sh` or `py` do not."""
 
 import re
 import shlex
@@ -10,12 +10,16 @@ import pytest
 import yaml
 from chats import write_rows
 from commands import run_cli
+from media_files import write_image
+from post_training import pairs_of
 from runs import fit, history
 
 from vl_lightning.cli.data import _Check
+from vl_lightning.families.registry import FAMILIES
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+RECIPES = ("lora_2b", "dpo_2b")
 PUBLISHED = re.compile(r"Qwen/Qwen3-VL-\w+-Instruct")
 
 
@@ -32,10 +36,14 @@ def workspace(models, mixed, tmp_path, monkeypatch):
         write_rows(tmp_path / name, rows)
     shutil.copy(rows[0]["images"][0], tmp_path / "photo.png")
     shutil.copy(rows[3]["videos"][0], tmp_path / "clip.mp4")
-    (tmp_path / "configs").mkdir()
-    recipe = yaml.safe_load(PUBLISHED.sub(str(models()), (CHECKOUT / "configs/lora_2b.yaml").read_text()))
-    recipe["model"]["generation"] = {"max_new_tokens": 2}
-    (tmp_path / "configs/lora_2b.yaml").write_text(yaml.safe_dump(recipe))
+    write_rows(tmp_path / "pairs.jsonl", pairs_of(mixed[1]))
+    for seed in range(20):
+        write_image(tmp_path / "pets" / ("cat", "dog")[seed % 2] / f"{seed}.png", seed=seed)
+    for name in RECIPES:
+        recipe = yaml.safe_load(PUBLISHED.sub(str(models()), (CHECKOUT / f"configs/{name}.yaml").read_text()))
+        recipe["model"]["generation"] = {"max_new_tokens": 2}
+        (tmp_path / f"small_{name}.yaml").write_text(yaml.safe_dump(recipe))
+    monkeypatch.setitem(FAMILIES, "qwen3_vl", FAMILIES["qwen3_vl"])  # an example replaces it
     (tmp_path / "rating.py").write_text(blocks(CHECKOUT / "docs/heads.md", "python")[0][1])
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -59,10 +67,13 @@ def test_the_example_head_learns(workspace, models):
 def test_a_pages_commands_and_programs_run(page, workspace, models):
     if page.stem == "heads":
         train_rating(models(), 1)
-        assert run_cli("fit", "--config", "configs/lora_2b.yaml").code == 0
-    for language, code in blocks(page, "python", "bash"):
+        assert run_cli("fit", "--config", "small_lora_2b.yaml").code == 0
+    for language, code in blocks(page, "python", "bash", "yaml"):
         code = PUBLISHED.sub(str(models()), code)
-        if language == "python":
+        code = re.sub(f"--config ({'|'.join(RECIPES)})", r"--config small_\1.yaml", code)
+        if named := re.match(r"# (\w+\.(py|yaml))\n", code):
+            (workspace / named[1]).write_text(code)
+        elif language == "python":
             exec(code, {"__name__": "example"})
         for line in code.replace("\\\n", "").splitlines() if language == "bash" else []:
             program, *arguments = shlex.split(line, comments=True)

@@ -13,7 +13,8 @@ import vl_lightning
 import vl_lightning.heads
 
 RELEASES = {
-    path.parent.name: json.loads(path.read_text()) for path in Path(__file__).parent.glob("frozen/*/surface.json")
+    f"{path.parent.name}-{path.stem}": json.loads(path.read_text())
+    for path in Path(__file__).parent.glob("frozen/*/surface*.json")
 }
 every_release = pytest.mark.parametrize("released", RELEASES.values(), ids=RELEASES)
 

@@ -1,7 +1,6 @@
 """DPO, GRPO and scoring beside TRL and stock `generate`, in one process. Every 512-pixel image is different."""
 
 import argparse
-import json
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -112,9 +111,8 @@ def race(name, args, folder):
     if kind == "dpo":
         return ours(args, rows, folder, DPO(), int(size)), trls(args, rows, folder / "trl", int(size))
     prompts = [{key: row[key] for key in ("image", "prompt")} for row in rows]
-    return ours(args, prompts, folder, GRPO([odd_tokens], SAMPLES, int(size)), 1), trls(
-        args, rows, folder / "trl", 1, int(size)
-    )
+    own = ours(args, prompts, folder, GRPO([odd_tokens], SAMPLES, int(size)), 1)
+    return own, trls(args, rows, folder / "trl", 1, int(size))
 
 
 def main():
@@ -137,12 +135,7 @@ def main():
     for name in args.races:
         with TemporaryDirectory() as folder:
             own, other = race(name, args, Path(folder))
-        print(
-            json.dumps(
-                {"race": name, "ours_s": round(own, 1), "peer_s": round(other, 1), "ratio": round(other / own, 2)}
-            ),
-            flush=True,
-        )
+        print(f"{name}: {own:.1f} s against {other:.1f} s, {other / own:.2f}x", flush=True)
 
 
 if __name__ == "__main__":

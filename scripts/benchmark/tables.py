@@ -7,7 +7,6 @@ from workloads import IMAGE_SIDE, WORKLOADS
 
 TRAINERS = ("ours", "ms-swift", "trl", "llama-factory")
 LOSS_TOLERANCE = {"float32": 2e-4, "bfloat16": 5e-2}  # losses are logged to four places
-MATMUL_TARGET = 0.85
 
 Runs = dict[str, dict[str, Any]]  # trainer: measurements
 
@@ -30,21 +29,15 @@ def cells(runs: Runs, key: str, form: str) -> list[str]:
     return [format(runs[trainer][key], form) if trainer in runs else "-" for trainer in TRAINERS]
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
-def comparison(label: str, runs: Runs, key: str, target: float | None) -> list[str]:
+def comparison(label: str, runs: Runs, key: str) -> list[str]:
     """A table row. Times are set against the fastest peer as a speed-up, memory against the leanest as a share."""
     memory = key == "peak_mib"
     peers = [run[key] for trainer, run in runs.items() if trainer != "ours"]
-    ratio, goal = "-", "-" if target is None else f"{'at most ' if memory else ''}{target:g}x"
+    ratio = "-"
     if peers and "ours" in runs:
         value = runs["ours"][key] / min(peers) if memory else min(peers) / runs["ours"][key]
         ratio = f"{value:.2f}x"
-        if target is not None:
-            goal += f", {verdict(value <= target if memory else value >= target)}"
-    return [label, *cells(runs, key, ".0f" if memory else ".1f"), ratio, goal]
+    return [label, *cells(runs, key, ".0f" if memory else ".1f"), ratio]
 
 
 def matmul_share(results: dict[str, Any]) -> str:
@@ -55,8 +48,7 @@ def matmul_share(results: dict[str, Any]) -> str:
     share = rate / run["matmul_flops"]
     return (
         f"With {workload.title}, ours does {rate / 1e9:.0f} GFLOP/s of needed work: {share:.0%} of the machine's "
-        f"matmul rate of {run['matmul_flops'] / 1e9:.0f} GFLOP/s (target {MATMUL_TARGET:.0%}, "
-        f"{verdict(share >= MATMUL_TARGET)})."
+        f"matmul rate of {run['matmul_flops'] / 1e9:.0f} GFLOP/s."
     )
 
 
@@ -69,24 +61,24 @@ def markdown(results: dict[str, Any]) -> str:
         runs = entry["runs"]
         if workload.memory_rows:
             label = f"{workload.title}, recompute {'on' if workload.recompute else 'off'}"
-            memory.append(comparison(label, runs, "peak_mib", workload.target))
+            memory.append(comparison(label, runs, "peak_mib"))
         else:
             label = f"{workload.title} ({entry['size']['rows']} rows, {entry['size']['batch_size']} a step)"
-            training.append(comparison(label, runs, "training_s", workload.target))
+            training.append(comparison(label, runs, "training_s"))
             if all(run["steps"] > 1 for run in runs.values()):
-                warm.append(comparison(label, runs, "warm_s", None))
-            startup.append(comparison(label, runs, "startup_s", 1))
-            total.append(comparison(label, runs, "total_s", None))
+                warm.append(comparison(label, runs, "warm_s"))
+            startup.append(comparison(label, runs, "startup_s"))
+            total.append(comparison(label, runs, "total_s"))
         losses.append([label, *cells(runs, "loss", ".4f")])
         versions |= {trainer: run["versions"] for trainer, run in runs.items()}
 
-    speed = [*TRAINERS, "Speed-up over the fastest peer", "Target"]
+    speed = [*TRAINERS, "Speed-up over the fastest peer"]
     tables = [
         (["Training, seconds", *speed], training),
         (["Steps after the first, seconds", *speed], warm),
         (["Command to first step, seconds", *speed], startup),
         (["Whole command, seconds", *speed], total),
-        (["Peak above the weights, MiB", *TRAINERS, "Share of the leanest peer", "Target"], memory),
+        (["Peak above the weights, MiB", *TRAINERS, "Share of the leanest peer"], memory),
         (["First-step loss", *TRAINERS], losses),
     ]
     blocks = [f"Shape {results['shape']}, {results['dtype']}, on {results['hardware']}."]

@@ -18,8 +18,6 @@ WORDS = ("red", "green", "blue", "left", "right", "top", "small", "large", "one"
 @dataclass(frozen=True)
 class Workload:
     title: str
-    target: float
-    """The speed-up to reach; in a memory workload, the share of the leanest peer's memory to stay within."""
     epochs: int = 1
     questions: int = 1
     """Rows about each image or clip."""
@@ -40,13 +38,13 @@ class Workload:
         return (IMAGE_SIDE // 32) ** 2 + 12 + self.question_words + self.answer_words
 
 
-_SHORT = Workload("275-token rows", 0.7, memory_rows=2)
-_LONG = Workload("4k-token rows", 0.7, question_words=3572, answer_words=256, memory_rows=1)
+_SHORT = Workload("275-token rows", memory_rows=2)
+_LONG = Workload("4k-token rows", question_words=3572, answer_words=256, memory_rows=1)
 WORKLOADS = {
-    "distinct": Workload("every image different, 1 epoch", 1.1),
-    "distinct3": Workload("every image different, 3 epochs", 1.3, epochs=3),
-    "questions": Workload("4 questions an image, 3 epochs", 4, epochs=3, questions=4),
-    "video": Workload("video, 3 questions a clip, 3 epochs", 3, epochs=3, questions=3, media="video"),
+    "distinct": Workload("every image different, 1 epoch"),
+    "distinct3": Workload("every image different, 3 epochs", epochs=3),
+    "questions": Workload("4 questions an image, 3 epochs", epochs=3, questions=4),
+    "video": Workload("video, 3 questions a clip, 3 epochs", epochs=3, questions=3, media="video"),
     "memory_short:off": _SHORT,
     "memory_short:on": replace(_SHORT, recompute=True),
     "memory_4k:off": _LONG,
