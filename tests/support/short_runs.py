@@ -1,5 +1,6 @@
 """A command line that trains for a second, and ways to disturb it at a chosen step."""
 
+import functools
 import json
 import os
 import subprocess
@@ -35,6 +36,7 @@ def during_step(step, action):
     def prepare():
         training_step, waiting = VLModule.training_step, [action]
 
+        @functools.wraps(training_step)
         def disturbed(self, batch, batch_idx):
             if self.global_step + 1 == step and waiting:
                 waiting.pop()(self)

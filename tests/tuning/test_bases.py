@@ -15,7 +15,7 @@ from tiny import template
 from vl_lightning import UserError, VLDataModule, VLModule
 from vl_lightning.families.qwen.small import make_model
 from vl_lightning.options import Generation
-from vl_lightning.tuning.loading import load_base
+from vl_lightning.tuning.loading import import_bitsandbytes_offline, load_base
 from vl_lightning.tuning.spec import ModelSpec
 
 
@@ -37,6 +37,19 @@ def test_a_base_that_bitsandbytes_stored_trains_as_one_quantized_at_loading(mixe
     fit(stored, mixed[0], tmp_path / "b", max_steps=2)
     expected, actual = ([line["train/loss"] for line in history(tmp_path / run)] for run in "ab")
     assert actual == pytest.approx(expected, rel=1e-4) and math.isfinite(actual[1]) and actual[1] < actual[0]
+
+
+@pytest.mark.slow
+def test_validating_leaves_a_quantized_base_as_it_was_on_a_cpu_with_bf16_units(mixed, tmp_path, monkeypatch):
+    import_bitsandbytes_offline()
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    base, model = make_model(tmp_path / "base", layers=1), {"quantization": "nf4"}
+    fit(base, mixed[0], tmp_path / "a", model, max_steps=3)
+    fit(base, mixed[0], tmp_path / "b", model, {"val": mixed[0]}, max_steps=3, val_check_interval=1)
+    expected, actual = (
+        [line["train/loss"] for line in history(tmp_path / run) if "train/loss" in line] for run in "ab"
+    )
+    assert actual == expected
 
 
 def test_a_model_that_always_thinks_trains_on_the_prompt_that_it_is_asked_with(tmp_path):

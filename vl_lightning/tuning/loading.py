@@ -61,6 +61,10 @@ def load_base(
         f"{len(absent)} tensors in {folder} are missing or of another shape than the config says, such as "
         f"{absent[:3]}. Download it again; for a shape changed by model.config_overrides, set model.random_weights.",
     )
+    for module in model.modules():
+        # On such a CPU, bitsandbytes would repack its weights at the first validation, for inference alone.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     return model.requires_grad_(False)
 
 
@@ -88,6 +92,7 @@ def import_bitsandbytes_offline() -> None:
 
 def skeleton(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     """The architecture with no memory behind its parameters."""
+    import_bitsandbytes_offline()
     with init_empty_weights(include_buffers=False):
         model = _from_config(spec, dtype)
     model.tie_weights()
