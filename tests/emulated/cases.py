@@ -7,7 +7,7 @@ import pretend_gpu
 import pytest
 import torch
 from chats import write_rows
-from post_training import pairs_of, vowels
+from post_training import pairs_of
 from runs import distance, fit, history, pack_of, weights
 from safetensors.torch import load_file, save_file
 
@@ -77,8 +77,13 @@ def test_a_dense_pass_never_waits_and_sampling_seldom_does(family, models, mixed
         assert sum(pretend_gpu.waits.values()) == 2 + 2, pretend_gpu.waits  # after 8 and 16 tokens, and for the result
 
 
+def checksum(completion_ids, **columns):
+    """A group is flat only if its samples are the same."""
+    return [sum(ids) / 1000 for ids in completion_ids]
+
+
 @pytest.mark.parametrize(
-    "objective", [DPO(sft_weight=0.1), GRPO([vowels], 2, 3, beta=0.1, updates=2)], ids=["dpo", "grpo"]
+    "objective", [DPO(sft_weight=0.1), GRPO([checksum], 2, 3, beta=0.1, updates=2)], ids=["dpo", "grpo"]
 )
 def test_post_training_gives_every_weight_a_gradient(objective, models, mixed, tmp_path):
     base, path = models(), write_rows(tmp_path / "rows.jsonl", pairs_of(mixed[1][:4]))

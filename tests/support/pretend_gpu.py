@@ -160,6 +160,7 @@ def _tensor(data, *args, _stock=torch.tensor, **kwargs):
 
 def _cuda_module(capability, memory):
     properties = mock.Mock(major=capability[0], minor=capability[1], total_memory=memory)
+    properties.configure_mock(memory_clock_rate=1_215_000, memory_bus_width=5120)  # these choose the experts' kernel
     constants = dict.fromkeys(["_lazy_init", "set_device", "empty_cache", "synchronize", "set_rng_state_all"])
     constants |= dict.fromkeys(["memory_reserved", "memory_allocated", "max_memory_allocated", "current_device"], 0)
     constants |= {"is_available": True, "device_count": 1, "is_current_stream_capturing": False}

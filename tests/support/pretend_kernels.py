@@ -75,7 +75,18 @@ def _in_fp32(operator):
     return run
 
 
+def _widening(operator):
+    """Only on CUDA can a softmax read half precision and write fp32."""
+    return lambda values, dim, to_float: operator(values.float() if to_float else values, dim, False)
+
+
+def _narrowing(operator):
+    return lambda grad, output, dim, dtype: operator(grad, output, dim, grad.dtype).to(dtype)
+
+
 KERNELS = {
+    "_softmax": _widening(aten._softmax),
+    "_softmax_backward_data": _narrowing(aten._softmax_backward_data),
     "_varlen_attn": _varlen,
     "_varlen_attn_backward": _varlen_backward,
     "_fused_sdp_choice": lambda *_, **__: 0,

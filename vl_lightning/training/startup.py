@@ -84,8 +84,9 @@ def _cache_note(run: Run) -> str:
     size = 4 if run.trainer.precision == "16-mixed" else base_dtype(run.trainer).itemsize
     needed = tokens * size * len(backbone.mergers) * backbone.feature_width(not run.network.tower.mergers_train) / 1e9
     held = f"{data.feature_cache_gb / needed:.0%}" if needed > data.feature_cache_gb else "all"
+    amount = f"about {needed:,.1f}" if needed >= 0.1 else "under 0.1"
     return (
-        f"Vision features are cached in {data.cache}. The training media need about {needed:.3g} GB, and "
+        f"Vision features are cached in {data.cache}. The training media need {amount} GB, and "
         f"data.feature_cache_gb ({data.feature_cache_gb:g}) holds {held} of that."
     )
 

@@ -10,7 +10,8 @@ import xxhash
 from torch import Tensor
 
 from vl_lightning.data.media.images import load_image
-from vl_lightning.data.media.videos import VideoInfo, load_frames
+from vl_lightning.data.media.video_info import VideoInfo
+from vl_lightning.data.media.videos import load_frames
 from vl_lightning.data.row import Image, Video
 from vl_lightning.errors import RowError
 from vl_lightning.files import file_stamp

@@ -14,7 +14,7 @@ from av.container import InputContainer
 from vl_lightning.data import limits
 from vl_lightning.data.media.access import name_of
 from vl_lightning.data.media.video_files import damaged, open_video
-from vl_lightning.data.media.videos import VideoInfo
+from vl_lightning.data.media.video_info import VideoInfo
 
 _SEEK_GAIN = 8  # Frames that a seek must save.
 

@@ -1,27 +1,17 @@
 """A video: a file, or a list of frames. Only a file needs PyAV, so only a file imports it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import PIL.Image
 
 from vl_lightning.data import limits
 from vl_lightning.data.media.images import load_image, probe_image
+from vl_lightning.data.media.video_info import VideoInfo
 from vl_lightning.data.row import Image, Video
 from vl_lightning.errors import RowError
 
 FRAME_LIST_FPS = 2.0
-
-
-@dataclass(frozen=True, eq=False)
-class VideoInfo:
-    width: int
-    height: int
-    """Of the upright frames."""
-    times: np.ndarray
-    """When each frame is shown, in seconds: ascending, from 0."""
-    duration: float
 
 
 def probe_video(video: Video) -> VideoInfo:
