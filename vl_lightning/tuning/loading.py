@@ -80,14 +80,17 @@ def seeded_on_the_host(seed: int, device: torch.device) -> Iterator[None]:
 
 def import_bitsandbytes_offline() -> None:
     """PEFT imports bitsandbytes if it is installed, and on some CPUs that fetches and runs a kernel from the Hub."""
-    if "bitsandbytes" in sys.modules or not (find_spec("bitsandbytes") and find_spec("kernels")):
+    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
         return
-    kernels, log = import_module("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    installed = {"kernels": import_module("kernels")} if find_spec("kernels") else {}
+    log = logging.getLogger("bitsandbytes.backends.cpu.ops")
     sys.modules["kernels"], log.disabled = None, True  # type: ignore[assignment]
     try:
         import_module("bitsandbytes")
     finally:
-        sys.modules["kernels"], log.disabled = kernels, False
+        del sys.modules["kernels"]
+        sys.modules.update(installed)
+        log.disabled = False
 
 
 def skeleton(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
