@@ -1,5 +1,6 @@
 """The `vl-lightning` command. This module imports nothing heavy, so that `--help` answers at once."""
 
+import atexit
 import gc
 import os
 import re
@@ -64,6 +65,7 @@ def _import_quickly(name: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
 
 
 def _plain_message(error: BaseException) -> str | None:
