@@ -51,8 +51,7 @@ class _LogProbs(torch.autograd.Function):
         for chunk, logits in _logits(hidden, weights, rows, row_ids):
             wanted = labels[chunk, None]
             correct[chunk] = logits.argmax(dim=1) == labels[chunk]
-            logits = logits.log_softmax(dim=1)
-            log_probs[chunk] = logits.gather(1, wanted)[:, 0]
+            log_probs[chunk] = _softmax_in_place(logits, wanted)
             if learns and ctx.needs_input_grad[0]:
                 of_matrix, of_rows = _slopes(logits, wanted, row_ids, dtype)
                 directions[chunk] = of_matrix @ weights
@@ -72,7 +71,9 @@ class _LogProbs(torch.autograd.Function):
             grad_matrix = torch.zeros_like(matrix, dtype=torch.float32) if ctx.needs_input_grad[1] else None
             grad_rows = torch.zeros_like(rows, dtype=torch.float32) if ctx.needs_input_grad[2] else None
             for chunk, logits in _logits(hidden, matrix.to(ctx.dtype), rows, row_ids):
-                slopes = _slopes(logits.log_softmax(dim=1), labels[chunk, None], row_ids, ctx.dtype)
+                wanted = labels[chunk, None]
+                _softmax_in_place(logits, wanted)
+                slopes = _slopes(logits, wanted, row_ids, ctx.dtype)
                 states = (hidden[chunk] * grad[chunk, None]).to(ctx.dtype)
                 for total, slope in zip((grad_matrix, grad_rows), slopes, strict=True):
                     if total is not None:
@@ -91,9 +92,18 @@ def _logits(hidden: Tensor, matrix: Tensor, rows: Tensor | None, row_ids: Tensor
         yield slice(start, start + size), logits
 
 
-def _slopes(log_probs: Tensor, wanted: Tensor, row_ids: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """d log p(wanted) / d logits, for the matrix's logits and for those of the rows. Overwrites `log_probs`."""
-    slopes = log_probs.exp_().neg_().scatter_(1, wanted, 1.0, reduce="add").to(dtype)
+def _softmax_in_place(logits: Tensor, wanted: Tensor) -> Tensor:
+    """Turns logits into probabilities, and returns log p(wanted). A second copy would set a step's peak memory."""
+    logits -= logits.amax(dim=1, keepdim=True)
+    of_wanted = logits.gather(1, wanted)
+    totals = logits.exp_().sum(dim=1, keepdim=True)
+    logits /= totals
+    return (of_wanted - totals.log())[:, 0]
+
+
+def _slopes(probs: Tensor, wanted: Tensor, row_ids: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """d log p(wanted) / d logits, for the matrix's logits and for those of the rows. Overwrites `probs`."""
+    slopes = probs.neg_().scatter_(1, wanted, 1.0, reduce="add").to(dtype)
     if row_ids is None:
         return slopes, slopes[:, :0]
     of_rows = slopes.index_select(1, row_ids)
