@@ -11,4 +11,5 @@ fi
 ruff check
 ruff format --check --quiet
 mypy
-exec pytest --quiet --numprocesses 2 --dist loadfile "$@"
+# xdist would run files of few tests last, where one long test leaves the other worker idle.
+exec pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"
