@@ -27,3 +27,13 @@ def test_values_and_gradients_equal_those_of_the_full_logits(trains, monkeypatch
     direction = torch.randn(11)
     results = [(values, *torch.autograd.grad(values, inputs, direction)) for values in (actual, expected)]
     torch.testing.assert_close(*results)
+
+
+def test_logits_beyond_the_range_of_exp_give_the_values_and_gradients_of_log_softmax():
+    hidden = torch.tensor([[500.0, 499.0, -500.0], [500.0, 499.0, -500.0], [-500.0, -501.0, -502.0]])
+    hidden.requires_grad_()
+    matrix, labels = nn.Parameter(torch.eye(3)), torch.tensor([1, 2, 0])
+    actual, _ = log_probs.LogProbs(matrix)(hidden, labels)
+    expected = (hidden @ matrix.T).log_softmax(1)[range(3), labels]
+    results = [(values, *torch.autograd.grad(values.sum(), [hidden, matrix])) for values in (actual, expected)]
+    torch.testing.assert_close(*results)
