@@ -27,8 +27,7 @@ _MEDIA = (Image, Video)
 
 
 class Chat:
-    def __init__(self, processor: ProcessorMixin, frontend: Frontend, is_first_format: bool = False) -> None:
-        """`is_first_format` keeps the tokens that the runs of format version 1 were trained on."""
+    def __init__(self, processor: ProcessorMixin, frontend: Frontend) -> None:
         self.tokenizer, self.frontend = processor.tokenizer, frontend
         self._markers = markers = frontend.markers
         self.template = processor.chat_template or self.tokenizer.chat_template
@@ -64,7 +63,7 @@ class Chat:
         # Where thinking cannot be turned off, every answer follows that prompt. So it keeps its own tokens in training.
         always_thinks = prompts[1] == self._render(question, (), [], True, enable_thinking=False)
         self._fixed_prompt = markers.assistant + "".join(self._prefills[-1:]) if always_thinks else markers.assistant
-        self._splits_prompt = self._fixed_prompt != markers.assistant and not is_first_format
+        self._splits_prompt = self._fixed_prompt != markers.assistant
 
     def fingerprint(self) -> str:
         return digest(self.template, self.token_ids, self._backend.to_str(), self._splits_prompt)

@@ -62,7 +62,7 @@ class Encoder:
         self.objective, self.takes = objective, objective.takes if objective else "answers"
         self._thinking = thinking and self.takes == "prompts"
         self.frontend, self.heads, self.token_loss = frontend, heads, token_loss
-        self.chat, self.planner = Chat(processor, frontend, is_first_format), frontend.planner(processor)
+        self.chat, self.planner = Chat(processor, frontend), frontend.planner(processor)
         self.head_tokens = {token: self.chat.token_ids[token] for head in heads.values() for token in head.tokens}
 
     @cached_property
