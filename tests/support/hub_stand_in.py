@@ -26,6 +26,11 @@ class StandIn:
         self.private = {}  # id: bool
         self.requests = []  # (method, path)
         self.refuse = None  # a regex: requests to such paths get 403
+        self.faults = []  # (regex, status, headers): each answers the next request to such a path
+        self.gated = set()  # ids whose files are listed, and not given
+        self.unknown_revisions = {"missing"}
+        self.commits = []  # (id, the paths that it changed)
+        self.sent = b""  # all that the client has sent
         self.open = threading.Event()  # clear it to hold all requests back
         self.open.set()
         self._blobs = {}
@@ -38,6 +43,13 @@ class StandIn:
     def answer(self, method, path, body):
         self.open.wait()
         self.requests.append((method, path))
+        self.sent += body
+        for fault in self.faults:
+            if re.search(fault[0], path):
+                self.faults.remove(fault)
+                return fault[1], {"error": "A fault of the stand-in"}, fault[2]
+        if self.unknown_revisions & set(re.findall("/(?:revision|resolve|tree)/([^/]+)", path)):
+            return 404, {"error": "No such revision"}, {"X-Error-Code": "RevisionNotFound"}
         if self.refuse and re.search(self.refuse, path):
             return 403, {"error": "Refused\nby the stand-in"}, {}
         routes = {
@@ -45,6 +57,7 @@ class StandIn:
             "/api/validate-yaml": lambda body: (200, {}, {}),
             f"/api/models/{REPO}/preupload/[^/]+": self._preupload,
             f"/api/models/{REPO}/commit/[^/]+": self._commit,
+            f"/api/models/{REPO}/auth-check/write": lambda body, repo: (200, {}, {}),
             f"/api/models/{REPO}/tree/[^/]+": self._tree,
             f"/api/models/{REPO}(/revision/[^/]+)?": self._info,
             rf"/{REPO}\.git/info/lfs/objects/batch": self._batch,
@@ -64,8 +77,9 @@ class StandIn:
         asked = json.loads(body)
         repo = f"{asked['organization'] or USER}/{asked['name']}"
         status = 409 if repo in self.repos else 200
-        self.repos.setdefault(repo, {})
-        self.private.setdefault(repo, asked.get("visibility") == "private" or bool(asked.get("private")))
+        if status == 200:
+            self.repos[repo] = {}
+            self.private[repo] = asked.get("visibility") == "private" or bool(asked.get("private"))
         return status, {"url": f"{self.url}/{repo}"}, {}
 
     def _preupload(self, body, repo):
@@ -84,7 +98,11 @@ class StandIn:
         return 200, {}, {}
 
     def _commit(self, body, repo):
-        for line in map(json.loads, body.splitlines()):
+        header, *lines = map(json.loads, body.splitlines())
+        if header["value"].get("parentCommit") not in (None, self._sha(repo).hexdigest()):
+            return 412, {"error": "A commit has happened since"}, {}
+        self.commits.append((repo, [line["value"]["path"] for line in lines]))
+        for line in lines:
             value = line["value"]
             if line["key"] == "file":
                 self.repos[repo][value["path"]] = base64.b64decode(value["content"])
@@ -95,6 +113,8 @@ class StandIn:
                 self.repos[repo] = {
                     name: data for name, data in self.repos[repo].items() if not name.startswith(inside)
                 }
+            elif line["key"] == "deletedFile":
+                del self.repos[repo][value["path"]]
         sha = self._sha(repo).hexdigest()
         return 200, {"commitUrl": f"{self.url}/{repo}/commit/{sha}", "commitOid": sha}, {}
 
@@ -104,14 +124,23 @@ class StandIn:
         return 200, info | {"siblings": siblings}, {}
 
     def _tree(self, body, repo):
-        files = self.repos[repo].items()
-        return 200, [{"type": "file", "path": name, "size": len(data), "oid": _oid(data)} for name, data in files], {}
+        return 200, [_entry(name, data) for name, data in self.repos[repo].items()], {}
 
     def _file(self, body, repo, name):
         headers = {"X-Repo-Commit": self._sha(repo).hexdigest()}
+        if repo in self.gated:
+            return 403, {"error": "Gated"}, {"X-Error-Code": "GatedRepo"}
         if name not in self.repos[repo]:
             return 404, {"error": "No such file"}, headers | {"X-Error-Code": "EntryNotFound"}
         return 200, self.repos[repo][name], headers | {"ETag": f'"{_oid(self.repos[repo][name])}"'}
+
+
+def _entry(name, data):
+    entry = {"type": "file", "path": name, "size": len(data), "oid": _oid(data)}
+    if name.endswith(".safetensors"):  # git holds only a pointer to it
+        content = hashlib.sha256(data).hexdigest()
+        entry |= {"oid": _oid(content.encode()), "lfs": {"oid": content, "size": len(data), "pointerSize": 130}}
+    return entry
 
 
 def _oid(data):
@@ -152,6 +181,7 @@ def hub_stand_in():
             patch.setattr(constants, name, value)
         for name, value in (settings | {"HF_ENDPOINT": hub.url, "HF_TOKEN": "stand-in"}).items():
             patch.setenv(name, str(value))
+        patch.setattr("vl_lightning.hub.RETRY_SECONDS", (0, 0, 0))
         patch.setenv("NO_PROXY", "127.0.0.1")
         patch.setattr(constants, "ENDPOINT", hub.url)
         patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
