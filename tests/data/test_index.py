@@ -78,10 +78,11 @@ def test_a_linked_data_file_finds_the_media_beside_each_link(models, train, tmp_
     assert [dataset(models(), path).columns["patches"][0] for path in (train, tmp_path / "other")] == [16, 4]
 
 
-@pytest.mark.parametrize("name", ["rows.npy", "origins.npy", "files.jsonl", "problems.json"])
+@pytest.mark.parametrize("name", ["rows", "origins", "record"])
 def test_a_damaged_index_is_rebuilt(name, models, train, builds, tmp_path):
     first = dataset(models(), train, cache_dir=tmp_path / "cache")
-    [path] = tmp_path.glob(f"cache/index/*/{name}")
+    [record] = tmp_path.glob("cache/index/*.jsonl")
+    path = record if name == "record" else getattr(first.files[0].index, f"{name}_path")
     path.write_bytes(path.read_bytes()[:-9])
     assert np.array_equal(dataset(models(), train, cache_dir=tmp_path / "cache").columns, first.columns)
     assert builds() == 2

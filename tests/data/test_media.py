@@ -13,7 +13,7 @@ import pytest
 from media_files import frame_number, image_bytes, noise, numbered_frames, write_audio, write_image, write_video
 
 from vl_lightning.data import limits
-from vl_lightning.data.media import load_frames, load_image, probe_image, probe_video, video_decoding
+from vl_lightning.data.media import download, load_frames, load_image, probe_image, probe_video, video_decoding
 from vl_lightning.data.row import Image, Video
 from vl_lightning.errors import RowError
 
@@ -298,6 +298,7 @@ def test_urls(tmp_path, server, monkeypatch):
     np.testing.assert_array_equal(load_image(Image(f"{server}/a b.png")), noise())
     assert numbers(Video(f"{server}/clip.mp4"), [2, 28]) == [2, 28]
     monkeypatch.setattr(limits, "MAX_DOWNLOAD_BYTES", 100)
+    monkeypatch.setattr(download, "RETRY_WAITS", ())
     monkeypatch.setattr(limits, "MAX_SILENT_SECONDS", 0.5)
     for name, cause in [
         ("no", "404"),

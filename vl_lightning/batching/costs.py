@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vl_lightning.data.index import OPENINGS
+from vl_lightning.data.scanning import OPENINGS
 
 
 def with_text_prefixes(columns: np.ndarray) -> np.ndarray:

@@ -27,17 +27,22 @@ def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_chunks(work: Callable[[Any], Result], items: Sequence[Any]) -> Generator[Result, None, None]:
-    """`work` of each slice of `items`, in order. The first slices run here, and their speed sizes the others."""
+def in_chunks(
+    work: Callable[[Any], Result], items: Sequence[Any], most: int = _MOST_IN_A_CHUNK
+) -> Generator[Result, None, None]:
+    """`work` of each slice of up to `most` items, in order. The first run here, and their speed sizes the others."""
     workers = min(usable_cpus(), _MOST_WORKERS)
     can_fork = "fork" in multiprocessing.get_all_start_methods() and not multiprocessing.current_process().daemon
-    done, size, deadline = 0, 1, time.monotonic() + _SECONDS_ALONE
+    done = 0
+    size = 1
+    deadline = time.monotonic() + _SECONDS_ALONE
     while done < len(items) and (workers < 2 or not can_fork or not done or time.monotonic() < deadline):
         yield work(items[done : done + size])
-        done, size = done + size, min(size + 1 + size // 4, _MOST_IN_A_CHUNK)
+        done += size
+        size = min(size + 1 + size // 4, most)
     if done >= len(items):
         return
-    size = min(done, _MOST_IN_A_CHUNK, -(-(len(items) - done) // (4 * workers)))
+    size = min(done, most, -(-(len(items) - done) // (4 * workers)))
     chunks = [slice(start, start + size) for start in range(done, len(items), size)]
     pool = ProcessPoolExecutor(min(workers, len(chunks)), multiprocessing.get_context("fork"), _start, (work, items))
     try:

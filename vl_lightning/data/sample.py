@@ -11,14 +11,28 @@ from vl_lightning.data.row import Row
 from vl_lightning.pack import IGNORE, Exchange, Grid, PixelStats
 
 
+@dataclass(frozen=True)
+class MediaFile:
+    """A file on disk, behind a URL or inside a row."""
+
+    digest: str
+    """Of all its bytes."""
+    path: str = ""
+    size: int = 0
+    url: str = field(default="", repr=False)
+    """It may be signed: never show or store it."""
+    stamp: str = ""
+    """Changes when the file does: its status on disk, or the URL's ETag."""
+
+
 @dataclass
 class Media:
     """An image or video whose size is known and whose pixels are not yet decoded."""
 
     key: str
-    """Equal keys mean equal patches."""
+    """Equal keys mean equal patches, wherever the files lie."""
     origin: str
-    """The file or content that it comes from, whatever part or size of it is taken."""
+    """Where it comes from, fit to be shown; a line for each listed frame."""
     is_video: bool
     grid: Grid
     load: Callable[[], Tensor]
@@ -30,13 +44,20 @@ class Media:
     times: list[float] = field(default_factory=list)
     """Of each step in time."""
     interval: tuple[float, float] | None = None
+    page: int | None = None
+    """Of a document, from 1."""
+    files: tuple[MediaFile, ...] = ()
     content: str = ""
-    """Stands for its pixels wherever they lie, if `origin` does not and names no file."""
+    """Stands for its pixels where there are no `files`, if `origin` does not."""
     markup: str = ""
     """What stands for it in the chat, where that is more than the template writes."""
     pictures: Callable[[], Iterable[np.ndarray]] | None = None
     cut: Callable[[Iterable[np.ndarray]], Tensor] | None = None
     """The two halves of `load`, where there is a file: its (height, width, 3) frames, and their patches."""
+
+    @property
+    def shown_files(self) -> tuple[MediaFile, ...]:
+        return self.files or (MediaFile(self.content or self.origin),)
 
 
 @dataclass

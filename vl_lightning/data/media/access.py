@@ -1,35 +1,37 @@
 """Getting at the bytes of a media source: a path, a URL or the file's content."""
 
-import functools
 import io
 import os
 import stat
-import time
 from typing import BinaryIO
 
-import httpx
-
-from vl_lightning.data import limits
+from vl_lightning.data.media.download import Download, download
+from vl_lightning.data.urls import is_url, public_url
 from vl_lightning.errors import RowError
 
 
-def is_url(source: str | bytes) -> bool:
-    return isinstance(source, str) and source[:8].lower().startswith(("http://", "https://"))
-
-
 def name_of(source: str | bytes) -> str:
+    """For messages and reports: a URL loses its signature."""
+    if isinstance(source, Download):
+        source = source.url
     if isinstance(source, bytes):
         return f"the embedded file of {len(source):,} bytes"
-    return source if len(source) <= 500 else source[:200] + "..."
+    name = public_url(source) if is_url(source) else source
+    return name if len(name) <= 500 else name[:200] + "..."
+
+
+def fetched(source: str | bytes) -> str | bytes:
+    """A URL's bytes in its place, so that all who read them read the same."""
+    return download(source) if isinstance(source, str) and is_url(source) else source
 
 
 def open_source(source: str | bytes) -> tuple[BinaryIO, int]:
     """The open file and its size, which is above 0."""
-    if isinstance(source, bytes) or is_url(source):
-        content = source if isinstance(source, bytes) else _download(source)
-        if not content:
+    source = fetched(source)
+    if isinstance(source, bytes):
+        if not source:
             raise _empty(source)
-        return io.BytesIO(content), len(content)
+        return io.BytesIO(source), len(source)
     try:
         status = os.stat(source)
         if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for ever.
@@ -37,13 +39,17 @@ def open_source(source: str | bytes) -> tuple[BinaryIO, int]:
         if not status.st_size:
             raise _empty(source)
         return open(source, "rb", buffering=4096), status.st_size
-    except RowError:
-        raise
-    except (FileNotFoundError, NotADirectoryError):
-        raise RowError("missing file", name_of(source), "Correct the path, or set the source's media_root.") from None
     except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise RowError("unreadable file", f"{name_of(source)} ({cause})", "Check its path and permissions.") from None
+        raise unreadable(source, error) from None
+
+
+def unreadable(path: str, error: Exception) -> RowError:
+    if isinstance(error, RowError):
+        return error
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return RowError("missing file", name_of(path), "Correct the path, or set the source's media_root.")
+    cause = getattr(error, "strerror", error)
+    return RowError("unreadable file", f"{name_of(path)} ({cause})", "Check its path and permissions.")
 
 
 def truncated(source: str | bytes) -> RowError:
@@ -72,20 +78,3 @@ def audio(source: str | bytes) -> RowError:
 
 def _empty(source: str | bytes) -> RowError:
     return RowError("empty file", name_of(source), "Copy or download it again.")
-
-
-@functools.lru_cache(maxsize=1)  # A load follows its probe.
-def _download(url: str) -> bytes:
-    deadline, content = time.monotonic() + limits.MAX_DOWNLOAD_SECONDS, bytearray()
-    try:
-        with httpx.stream("GET", url, follow_redirects=True, timeout=limits.MAX_SILENT_SECONDS) as response:
-            for block in response.raise_for_status().iter_bytes():
-                content += block
-                if len(content) > limits.MAX_DOWNLOAD_BYTES:
-                    raise ValueError(f"over the limit of {limits.MAX_DOWNLOAD_BYTES:,} bytes")
-                if time.monotonic() > deadline:
-                    raise ValueError(f"not done after {limits.MAX_DOWNLOAD_SECONDS:g} seconds")
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise RowError("download failed", f"{name_of(url)} ({cause})", "Download it and give its path.") from None
-    return bytes(content)

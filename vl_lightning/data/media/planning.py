@@ -1,31 +1,33 @@
 """What the media planners of all families share."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
+from vl_lightning.data.media.access import fetched, name_of
+from vl_lightning.data.media.identity import identify
 from vl_lightning.data.media.images import load_image
 from vl_lightning.data.media.video_info import VideoInfo
 from vl_lightning.data.media.videos import load_frames
 from vl_lightning.data.row import Image, Video
 from vl_lightning.errors import RowError
-from vl_lightning.files import file_stamp
+
+_READING = 2  # raise it when a file comes to give other pixels, so that features cached from it go unused
+Part = TypeVar("Part", Image, Video)
 
 
-def identity(media: Image | Video) -> tuple[str, str]:
-    """Where the pixels come from, and a stamp that changes when they do."""
-    source = media.source
-    if isinstance(source, tuple):
-        origins, versions = zip(*map(identity, source), strict=True)
-        return "\n".join(origins), xxhash.xxh3_64_hexdigest("".join(versions).encode())
-    if isinstance(source, bytes):
-        return xxhash.xxh3_128_hexdigest(source), ""
-    return source, file_stamp(source)
+def at_hand(part: Part) -> Part:
+    """With each URL downloaded once, so that its size, key and pixels come from the same bytes."""
+    if isinstance(part.source, tuple):
+        return replace(part, source=tuple(map(at_hand, part.source)))
+    source = fetched(part.source)
+    return part if source is part.source else replace(part, source=source)
 
 
 def clip_of(video: Video, info: VideoInfo) -> tuple[float, float, range]:
@@ -46,10 +48,23 @@ def channels_first(frame: np.ndarray) -> Tensor:
     return (torch.from_numpy(frame) if frame.flags.writeable else torch.tensor(frame)).permute(2, 0, 1)
 
 
-def loading(part: Image | Video, frames: list[int], cut: Callable[[Iterable[np.ndarray]], Tensor]) -> dict[str, Any]:
-    """A `Media`'s load, pictures and cut."""
+def described(
+    part: Image | Video, sizing: object, frames: list[int], cut: Callable[[Iterable[np.ndarray]], Tensor]
+) -> dict[str, Any]:
+    """The fields of a `Media` that all families fill alike. `sizing` is all else that decides its patches."""
+    sources = [frame.source for frame in part.source] if isinstance(part.source, tuple) else [part.source]
+    files = tuple(map(identify, sources))
+    content = xxhash.xxh3_128_hexdigest(" ".join(file.digest for file in files).encode())
     pictures = partial(_pictures, part, frames)
-    return {"load": lambda: cut(pictures()), "pictures": pictures, "cut": cut}
+    return {
+        "key": f"{_READING}|{content}|{frames}|{sizing}",
+        "origin": "\n".join(map(name_of, sources)),
+        "files": files,
+        "is_video": isinstance(part, Video),
+        "load": lambda: cut(pictures()),
+        "pictures": pictures,
+        "cut": cut,
+    }
 
 
 def _pictures(part: Image | Video, frames: list[int]) -> Iterable[np.ndarray]:

@@ -1,7 +1,6 @@
 """A video file's frames and their true times. Frame counts and rates in headers are never trusted."""
 
 import functools
-import os
 from array import array
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
@@ -13,6 +12,7 @@ from av.container import InputContainer
 
 from vl_lightning.data import limits
 from vl_lightning.data.media.access import name_of
+from vl_lightning.data.media.identity import stamp_of
 from vl_lightning.data.media.video_files import damaged, open_video
 from vl_lightning.data.media.video_info import VideoInfo
 
@@ -83,15 +83,12 @@ def _frames(container: InputContainer, stream: av.VideoStream, wanted: set[int] 
 
 
 def _timeline(source: str | bytes) -> _Timeline:
-    try:
-        status = os.stat(source) if isinstance(source, str) else None
-    except (OSError, ValueError):
-        status = None
-    return _scan_once(source, status.st_size, status.st_mtime_ns) if status else _scan(source)
+    stamp = stamp_of(source) if isinstance(source, str) else ""
+    return _scan_once(source, stamp) if stamp else _scan(source)
 
 
 @functools.lru_cache(maxsize=32)
-def _scan_once(path: str, size: int, mtime_ns: int) -> _Timeline:
+def _scan_once(path: str, stamp: str) -> _Timeline:
     return _scan(path)
 
 

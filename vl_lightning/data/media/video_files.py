@@ -8,7 +8,8 @@ import av
 from av.container import InputContainer
 
 from vl_lightning.data import limits
-from vl_lightning.data.media.access import audio, is_url, name_of, open_source, truncated, unknown_format
+from vl_lightning.data.media.access import audio, name_of, open_source, truncated, unknown_format
+from vl_lightning.data.urls import is_url
 from vl_lightning.errors import RowError
 
 # Self-contained formats only: playlists and concat scripts would open other files or URLs.

@@ -14,7 +14,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from vl_lightning.data.limits import MAX_PIXELS
 from vl_lightning.data.media import probe_image, probe_video
-from vl_lightning.data.media.planning import channels_first, clip_of, identity, loading
+from vl_lightning.data.media.planning import at_hand, channels_first, clip_of, described
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.row import Image, Video
 from vl_lightning.data.sample import Media
@@ -83,7 +83,7 @@ class QwenPlanner:
         return [self.images.to_dict(), self.videos.to_dict()]
 
     def plan(self, part: Image | Video) -> Media:
-        return self._plan_image(part) if isinstance(part, Image) else self._plan_video(part)
+        return self._plan_image(at_hand(part)) if isinstance(part, Image) else self._plan_video(at_hand(part))
 
     def _plan_image(self, image: Image) -> Media:
         size = probe_image(image)
@@ -91,15 +91,11 @@ class QwenPlanner:
         limits = (min(image.min_pixels or self._limits[0], most), most)
         wanted = _not_too_thin(image.size or size, _MAX_ASPECT)
         height, width = smart_resize(*wanted, self._cell, *((self._cell**2, MAX_PIXELS) if image.size else limits))
-        origin, version = identity(image)
         return Media(
-            key=f"{origin}|{version}|{height}x{width}|{self._image_stats}",
-            origin=origin,
-            is_video=False,
             grid=(1, height // self.patch, width // self.patch),
             stats=self._image_stats,
             size=size,
-            **loading(image, [], partial(self._image_patches, height, width)),
+            **described(image, (height, width, self._image_stats), [], partial(self._image_patches, height, width)),
         )
 
     def _plan_video(self, video: Video) -> Media:
@@ -119,19 +115,16 @@ class QwenPlanner:
         frames = (clip.start + places.round(6).round().astype(int)).tolist()
         frames += frames[-1:] * (-count % step)
         height, width = self._frame_size(max(count, step), (info.width, info.height), video.max_pixels)
-        origin, version = identity(video)
         seconds_per_step = step * (end - start) / count
+        sizing = (height, width, self._video_stats, seconds_per_step)
         return Media(
-            key=f"{origin}|{version}|{height}x{width}|{self._video_stats}|{frames}|{seconds_per_step}",
-            origin=origin,
-            is_video=True,
             grid=(len(frames) // step, height // self.patch, width // self.patch),
             stats=self._video_stats,
             size=(info.width, info.height),
             seconds_per_step=seconds_per_step,
             times=((info.times[frames[::step]] + info.times[frames[step - 1 :: step]]) / 2).tolist(),
             interval=(start, end),
-            **loading(video, frames, partial(self._video_patches, height, width)),
+            **described(video, sizing, frames, partial(self._video_patches, height, width)),
         )
 
     def _frame_size(self, frames: int, size: tuple[int, int], max_pixels: int | None) -> tuple[int, int]:

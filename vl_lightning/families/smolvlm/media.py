@@ -14,7 +14,7 @@ from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
 from vl_lightning.data.media import probe_image, probe_video
-from vl_lightning.data.media.planning import channels_first, clip_of, identity, loading
+from vl_lightning.data.media.planning import at_hand, channels_first, clip_of, described
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.row import Image, Video
 from vl_lightning.data.sample import Media
@@ -65,7 +65,7 @@ class SmolPlanner:
         return [self.images.to_dict(), self.videos and self.videos.to_dict()]
 
     def plan(self, part: Image | Video) -> Media:
-        return self._plan_image(part) if isinstance(part, Image) else self._plan_video(part)
+        return self._plan_image(at_hand(part)) if isinstance(part, Image) else self._plan_video(at_hand(part))
 
     def _plan_image(self, image: Image) -> Media:
         if image.size or image.min_pixels:
@@ -75,17 +75,13 @@ class SmolPlanner:
         longest = _longest_edge(image.max_pixels, self.tile) if image.max_pixels else self.images.size["longest_edge"]
         # 0 rows and columns: the whole image is the only tile.
         _, rows, columns = self.images.get_number_of_image_patches(height, width, {"size": {"longest_edge": longest}})
-        origin, version = identity(image)
         stats = tuple(self.images.image_mean), tuple(self.images.image_std)
         return Media(
-            key=f"{origin}|{version}|{longest}|{rows}x{columns}|{stats}",
-            origin=origin,
-            is_video=False,
             grid=(rows * columns + 1, self.side, self.side),
             stats=stats,
             size=(width, height),
             markup=self._folded(self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)),
-            **loading(image, [], partial(self._image_patches, longest)),
+            **described(image, (longest, rows, columns, stats), [], partial(self._image_patches, longest)),
         )
 
     def _plan_video(self, video: Video) -> Media:
@@ -101,12 +97,8 @@ class SmolPlanner:
         times = info.times[frames].round(6).tolist()
         shown = SimpleNamespace(fps=own_rate, timestamps=times, duration=round(info.duration, 6))
         described = {"video_metadata": [shown], "pixel_values": np.empty((1, len(frames), 0))}
-        origin, version = identity(video)
         stats = tuple(self.videos.image_mean), tuple(self.videos.image_std)
         return Media(
-            key=f"{origin}|{version}|{self.videos.size}|{stats}|{frames}",
-            origin=origin,
-            is_video=True,
             grid=(len(frames), self.side, self.side),
             stats=stats,
             size=(info.width, info.height),
@@ -114,7 +106,7 @@ class SmolPlanner:
             times=times,
             interval=(start, end),
             markup=self._folded(self.processor.replace_video_token(described, 0)),
-            **loading(video, frames, self._video_patches),
+            **described(video, (self.videos.size, stats), frames, self._video_patches),
         )
 
     def _folded(self, markup: str) -> str:
