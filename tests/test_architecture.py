@@ -23,11 +23,14 @@ LAYERS = [
     {"checkpoint", "export", "strategies", "report"},
     {"tuning"},
     {"objectives", "model"},
+    {"rewards"},
     {"heads", "metrics"},
     {"families"},
     {"batching"},
+    {"run_folder", "record"},
+    {"migrations"},
     {"data"},
-    {"pack", "options", "configured", "run_folder", "files", "console", "signals", "errors"},
+    {"pack", "options", "configured", "files", "locks", "hub", "console", "signals", "errors"},
 ]
 
 

@@ -227,7 +227,7 @@ class VLDataModule(LightningDataModule):
 
     def _encoder(self, tuning: Tuning) -> Encoder:
         needs = self.needs
-        wanted = (needs.token_loss, needs.objective, needs.thinking, needs.is_first_format)
+        wanted = (needs.token_loss, needs.objective, needs.thinking)
         return Encoder(tuning.processor(), self.frontend, tuning.heads, *wanted)
 
     def _to_sample(self, split: str) -> int:

@@ -205,6 +205,8 @@ class Source:
     """Where the list of rows is in a JSON object around it, e.g. data.rows. Null: its only list of objects."""
     ignore: list[str] = field(default_factory=list)
     """Keys that mean nothing here."""
+    revision: str | None = None
+    """The branch, tag or commit of a Hub dataset. Null: the newest."""
 
     def __post_init__(self) -> None:
         texts = (self.prompt, self.system, self.answer, self.score_by, self.records)

@@ -9,7 +9,6 @@ from typing import Any
 
 import transformers
 import xxhash
-from huggingface_hub import snapshot_download
 from transformers import (
     CONFIG_MAPPING,
     AddedToken,
@@ -23,28 +22,10 @@ from transformers import (
 from vl_lightning.errors import UserError, did_you_mean, require, require_extra
 from vl_lightning.families.registry import family_of
 from vl_lightning.files import digest, read_json
+from vl_lightning.hub import model_folder
 from vl_lightning.tuning.adapter import DESCRIPTION, Adapter, Description, read_description
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt"]
 _FINGERPRINT_BYTES = 1 << 16
-
-
-def model_folder(name: str, key: str, weights: bool = False, revision: str | None = None) -> Path:
-    """A local folder as it is, or the snapshot of a Hub repository."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path.resolve()
-    is_hub_id = name.count("/") == 1 and name[0] not in "./~" and not path.parent.is_dir()
-    require(is_hub_id, f"{key}: there is no folder {name!r}. Give a model's folder or a Hub id such as Qwen/<name>.")
-    try:
-        patterns = _SMALL_FILES + ["*.safetensors"] * weights
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # the client raises its HTTP library's errors beside its own
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise UserError(
-            f"{key}: {name!r} is not a folder here, and the Hub did not give it ({reason}). "
-            "Check the name and your access, or download it and give the folder."
-        ) from error
 
 
 class ModelSpec:
