@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from vl_lightning.data.row import Turn
     from vl_lightning.data.sample import Sample
 
 IGNORE = -100
@@ -100,6 +101,10 @@ class Exchange:
     """The value of its source's `score_by`."""
     columns: dict[str, Any] = field(default_factory=dict)
     """The record's keys, less its media, for rewards."""
+    options: dict[str, str] = field(default_factory=dict)
+    """Of a multiple-choice question: each option's text, by its letter."""
+    turns: tuple["Turn", ...] = ()
+    """The chat before the answer, for rewards and judges. Its parts are texts, images and videos."""
 
 
 class Generated(NamedTuple):
