@@ -2,13 +2,17 @@
 
 import json
 import socket
+from pathlib import Path
 
+import datasets
 import pytest
 from hub_stand_in import hub_stand_in
 from huggingface_hub import constants
 
+from vl_lightning.data.containers.hub import open_hub
 from vl_lightning.errors import UserError
 from vl_lightning.hub import model_folder
+from vl_lightning.options import Source
 
 INDEX = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "rest[2].safetensors"}}).encode()
 SMALL = {"config.json": b"{}", "chat_template.jinja": b"t", "model.safetensors.index.json": INDEX}
@@ -73,3 +77,26 @@ def test_without_a_network_the_cache_serves_what_it_has(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match="HF_HUB_OFFLINE is set"):
         model_folder("me/other", "key")
+
+
+def test_a_datasets_revision_is_pinned_also_when_the_cache_answers(hub, tmp_path, monkeypatch):
+    older, newer = "a" * 40, "b" * 40
+    for commit in (older, newer):
+        datasets.Dataset.from_list([{"commit": commit}]).save_to_disk(tmp_path / commit)
+    reference = Path(constants.HF_HUB_CACHE) / "datasets--me--rows/refs/v1"
+    reference.parent.mkdir(parents=True)
+    reference.write_text(older)
+
+    def online(path, name, split, revision=newer):
+        return datasets.load_from_disk(tmp_path / {"v1": older}.get(revision, revision))
+
+    def loaded(revision):
+        [table] = open_hub(Source("me/rows", split="train", revision=revision), "train", tmp_path)
+        return table.record(0)["commit"]
+
+    monkeypatch.setattr(datasets, "load_dataset", online)
+    assert [loaded(revision) for revision in (None, "v1", older)] == [newer, older, older]
+    monkeypatch.setattr(datasets, "load_dataset", lambda path, name, split, revision: online(path, name, split))
+    for revision in ("v1", older, "never-seen"):
+        with pytest.raises(UserError, match=f"did not give revision {revision} of me/rows"):
+            loaded(revision)

@@ -11,6 +11,7 @@ from huggingface_hub import errors, snapshot_download
 
 from vl_lightning.errors import UserError, require
 from vl_lightning.files import read_json
+from vl_lightning.run_folder import DESCRIPTION
 
 Result = TypeVar("Result")
 
@@ -62,8 +63,8 @@ def _weight_patterns(folder: Path) -> list[str]:
 
 
 def _has_first_stage(folder: Path) -> bool:
-    description = folder / "vl_lightning.json"
-    return description.is_file() and FIRST_STAGE in read_json(description).values()
+    description = folder / DESCRIPTION
+    return description.is_file() and read_json(description).get("base_nearby") == FIRST_STAGE
 
 
 def patiently(
@@ -137,4 +138,4 @@ def _find(error: BaseException, kind: type[Result]) -> Result | None:
 def _reason(error: BaseException) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
-    return " ".join(str(error).split())[:300] or type(error).__name__
+    return " ".join(str(error).split())[:1000] or type(error).__name__

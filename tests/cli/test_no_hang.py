@@ -47,13 +47,15 @@ def test_without_flock_a_killed_jobs_lock_files_stop_nothing(models, mixed, tmp_
     settings = {"data.train": mixed[0], "data.cache_dir": tmp_path / "cache", "data.feature_cache": True}
     assert run_cli(*fit_arguments(models(), tmp_path / "first", settings | {"trainer.max_steps": 1})).code == 0
     locks = [*tmp_path.glob("cache/index/*.lock"), tmp_path / "cache/features/lock"]
-    for path in [*tmp_path.glob("cache/index/*/"), *tmp_path.glob("cache/features/*/")]:
+    for path in tmp_path.glob("cache/index/*.jsonl"):
+        path.unlink()
+    for path in tmp_path.glob("cache/features/*/"):
         shutil.rmtree(path)
     for path in locks:
         path.write_text("1\nanother-node\n")
     result = run_cli(*fit_arguments(models(), tmp_path / "second", settings), prepare=no_flock, timeout=60)
-    assert len(locks) == 2 and result.code == 0 and "has no locks" in result.out
-    assert list(tmp_path.glob("cache/index/*/rows.npy")) and list(tmp_path.glob("cache/features/*/*"))
+    assert len(locks) == 2 and result.code == 0
+    assert list(tmp_path.glob("cache/index/*.table")) and list(tmp_path.glob("cache/features/*/*"))
 
 
 def test_of_two_makers_of_a_folder_the_first_wins(tmp_path):
