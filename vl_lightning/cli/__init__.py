@@ -85,6 +85,11 @@ def _plain_message(error: BaseException) -> str | None:
             "Another rank has ended. If it gave no error of its own, it was killed, as for lack of memory. "
             "Run the same command again to resume."
         )
+    if isinstance(error, RuntimeError) and re.search(r"[Tt]imed out (waiting|after) \d+", str(error)):
+        return (
+            f"Another rank did not answer in time ({str(error).splitlines()[0].strip()}). Check that every node has "
+            "started and can reach MASTER_ADDR. Run the same command again to resume."
+        )
     if isinstance(error, OSError) and error.errno or type(error).__name__ == "MisconfigurationException":
         return str(error)
     return None
