@@ -3,8 +3,11 @@
 # requeued. Exits with 0 if their weights are the same bit for bit. Needs root, and vl-lightning on the PATH.
 #
 # usage: local_cluster.sh [REQUEUES=1] [STRATEGY=deepspeed_stage_3]
+#        local_cluster.sh -- COMMAND...    runs your own command on that cluster instead, in the present folder
 set -euo pipefail
-requeues=${1:-1} strategy=${2:-deepspeed_stage_3}
+requeues=${1:-1}
+strategy=${2:-deepspeed_stage_3}
+started_in=$PWD
 here=$(dirname "$(realpath "$0")")
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -16,7 +19,7 @@ fail() {
 
 if [[ $$ != 1 || -z ${CLUSTER:-} ]]; then
     unset CLUSTER
-    [[ $requeues =~ ^[1-9][0-9]*$ ]] || fail "REQUEUES is '$requeues'; give a number from 1."
+    [[ $requeues =~ ^([1-9][0-9]*|--)$ ]] || fail "REQUEUES is '$requeues'; give a number from 1."
     [[ $EUID == 0 ]] || fail "slurmd and the private network need root."
     command -v vl-lightning >/dev/null || fail "vl-lightning is not on the PATH. Activate its environment."
     if ! hash slurmctld slurmd sbatch munged ip 2>/dev/null; then
@@ -106,7 +109,13 @@ unset "${!SLURM_@}" "${!SBATCH_@}"
 export SLURM_CONF=$PWD/slurm.conf VL_LIGHTNING_CACHE=$PWD/cache GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1
 export CUDA_VISIBLE_DEVICES=
 start_cluster
-unbroken=$(submit unbroken) job=$(submit broken)
+if [[ $requeues == -- ]]; then
+    cd "$started_in"
+    "${@:2}"
+    exit
+fi
+unbroken=$(submit unbroken)
+job=$(submit broken)
 for ((round = 1; round <= requeues; round++)); do
     before=$(steps_done)
     wait_for "the tasks to start" has_tasks "$job"

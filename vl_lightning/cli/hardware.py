@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import StrategyRegistry
 from vl_lightning.files import read_json
 from vl_lightning.strategies.fsdp import FSDP2Strategy
 from vl_lightning.strategies.zero import ZeroStrategy
-from vl_lightning.training.slurm import allocation, device_count
+from vl_lightning.training.slurm import allocation, device_count, tell_lightning
 
 
 def visible_gpus(accelerator: object) -> int:
@@ -27,6 +27,7 @@ def sound_precision(accelerator: object) -> str:
 def hardware_arguments(trainer: Namespace) -> dict[str, Any]:
     """`trainer` is the config's section of that name."""
     allocated = allocation(trainer.devices, trainer.num_nodes, visible_gpus(trainer.accelerator))
+    tell_lightning(allocated)
     devices, nodes = allocated or (trainer.devices, max(trainer.num_nodes, 1))
     arguments = {"devices": devices if trainer.devices in ("auto", -1) else trainer.devices, "num_nodes": nodes}
     name = trainer.strategy

@@ -1,10 +1,18 @@
-"""Reads the SLURM allocation, and puts a job back in the queue."""
+"""Reads the SLURM allocation, gives an array's tasks their folders, and puts a job back in the queue."""
 
 import os
+import re
 import signal
 import subprocess
+from pathlib import Path
 
-from vl_lightning.errors import require
+from vl_lightning.errors import UserError, require
+from vl_lightning.files import read_json, write_json
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script and salloc's shell, which srun did not start
+_SHELL_NAMES = ("bash", "interactive")
+_REQUEUES_IN_ONE_PLACE = 2
+_REQUEUES = ".vl_lightning.requeues.json"
 
 
 def allocation(devices: object, num_nodes: int, visible_gpus: int) -> tuple[int, int] | None:
@@ -13,24 +21,25 @@ def allocation(devices: object, num_nodes: int, visible_gpus: int) -> tuple[int,
     A mismatch would otherwise hang in the rendezvous until it times out.
     """
     env = os.environ
-    is_shell = env.get("SLURM_JOB_NAME") in ("bash", "interactive")  # as Lightning tells them apart
-    if "SLURM_NTASKS" not in env or is_shell or "TORCHELASTIC_RUN_ID" in env:
+    if "SLURM_NTASKS" not in env or "TORCHELASTIC_RUN_ID" in env or _is_interactive():
         return None
-    tasks, nodes = int(env["SLURM_NTASKS"]), int(env.get("SLURM_NNODES", 1))
+    tasks = int(env["SLURM_NTASKS"])
+    nodes = int(env.get("SLURM_NNODES", 1))
     require(
-        tasks == 1 or "SLURM_STEP_ID" in env,
+        tasks == 1 or _is_in_a_step(),
         f"The job has {tasks} tasks, but only this one was started. Put `srun` before `vl-lightning`.",
     )
     require(
         num_nodes in (-1, nodes),
         f"trainer.num_nodes is {num_nodes}, but the job has {nodes}. Remove it, or use `#SBATCH --nodes={num_nodes}`.",
     )
-    per_node, wanted = int(env.get("SLURM_NTASKS_PER_NODE", 1)), device_count(devices)
+    per_node = _tasks_on_each_node() or int(tasks == 1)
     require(
-        tasks == per_node * nodes and (tasks == 1 or "SLURM_NTASKS_PER_NODE" in env),
+        tasks == per_node * nodes,
         f"The job's {tasks} task(s) on {nodes} node(s) must be given as `#SBATCH --ntasks-per-node=N`. "
         "Remove --ntasks from sbatch and srun.",
     )
+    wanted = device_count(devices)
     require(
         wanted in (None, per_node),
         f"trainer.devices asks for {wanted} on each node, but the job has {per_node} task(s) on each. "
@@ -44,6 +53,49 @@ def allocation(devices: object, num_nodes: int, visible_gpus: int) -> tuple[int,
     return per_node, nodes
 
 
+def tell_lightning(allocated: tuple[int, int] | None) -> None:
+    """Lightning goes by the job's name, which is "interactive" for all of salloc's steps and any shell's for --pty."""
+    env = os.environ
+    if allocated:
+        env["SLURM_NTASKS_PER_NODE"] = str(allocated[0])
+        if env.get("SLURM_JOB_NAME") in _SHELL_NAMES:
+            env["SLURM_JOB_NAME"] = "vl-lightning"
+    elif "SLURM_NTASKS" in env:
+        env["SLURM_JOB_NAME"] = "interactive"
+
+
+def _is_in_a_step() -> bool:
+    step = os.environ.get("SLURM_STEP_ID", "")
+    return step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+
+
+def _is_interactive() -> bool:
+    """Whether this command was started once, by hand, whatever the number of the job's tasks."""
+    env = os.environ
+    has_pty = "SLURM_PTY_PORT" in env
+    if env["SLURM_NTASKS"] == "1" or not _is_in_a_step():
+        is_batch = "SLURM_JOB_ID" not in env or env.get("ENVIRONMENT") == "BATCH"
+        return has_pty or not is_batch or env.get("SLURM_JOB_NAME") in _SHELL_NAMES
+    is_the_task = env.get("SLURM_TASK_PID") == str(os.getpid())
+    return has_pty and not is_the_task and _has_terminal()  # an srun typed into that shell inherits the variable
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+def _tasks_on_each_node() -> int:
+    """0 if unknown or uneven. A step's figure reads 4 or 4(x2), and 4,3 if uneven."""
+    env = os.environ
+    text = env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_NTASKS_PER_NODE", "")
+    even = re.fullmatch(r"(\d+)(\(x\d+\))?", text)
+    return int(even[1]) if even else 0
+
+
 def device_count(devices: object) -> int | None:
     if isinstance(devices, list):
         return len(devices)
@@ -53,19 +105,44 @@ def device_count(devices: object) -> int | None:
     return int(text) if text.isdigit() else None
 
 
-def requeue() -> str:
-    """Returns what happened, for the log."""
+def task_folder(root: Path, trains: bool) -> Path:
+    """In a job array, task 3 trains in root/task-3. Other commands use that folder if it is there."""
+    task = os.environ.get("SLURM_ARRAY_TASK_ID", "")
+    if not task.isdecimal() or re.fullmatch(rf"task-\d+|(.*[-_])?0*{task}", root.name):
+        return root
+    folder = root / f"task-{task}"
+    return folder if trains or folder.is_dir() else root
+
+
+def requeue(folder: Path | None = None, progress: int = 0) -> str:
+    """`progress` counts the steps or rows that are saved in `folder`. Returns what happened, for the log."""
     env = os.environ
     job = env["SLURM_JOB_ID"]
     if "SLURM_ARRAY_JOB_ID" in env:
         job = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    if folder:
+        _require_progress(folder / _REQUEUES, job, progress)
     # SLURM answers with SIGTERM to the whole job, which must not end scontrol before it has reported.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         subprocess.run(["scontrol", "requeue", job], check=True, capture_output=True, text=True, timeout=120)
     except (OSError, subprocess.SubprocessError) as error:
         reason = (getattr(error, "stderr", None) or str(error)).strip()
-        raise OSError(f"`scontrol requeue {job}` failed ({reason}). Submit the job again to resume.") from error
+        raise UserError(f"`scontrol requeue {job}` failed ({reason}). Submit the job again to resume.") from error
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return f"Requeued job {job}."
+
+
+def _require_progress(record: Path, job: str, progress: int) -> None:
+    """One start that gets nowhere may be bad luck, such as an early preemption."""
+    place = {"job": job, "progress": progress}
+    last = read_json(record) if record.is_file() else {}
+    requeues = last["requeues"] + 1 if last.get("place") == place else 1
+    if requeues > _REQUEUES_IN_ONE_PLACE:
+        record.unlink()
+        raise UserError(
+            f"Job {job} is not requeued: its last {_REQUEUES_IN_ONE_PLACE} starts saved no progress before SIGUSR1 "
+            "came. Raise `#SBATCH --time`, or lower the seconds in `#SBATCH --signal`, and submit it again to resume."
+        )
+    write_json(record, {"place": place, "requeues": requeues})

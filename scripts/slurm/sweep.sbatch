@@ -1,0 +1,1 @@
+../../vl_lightning/recipes/sweep.sbatch
