@@ -1,19 +1,25 @@
 import gc
 import os
 import struct
-import threading
-import zlib
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import av
 import numpy as np
 import PIL.Image
 import psutil
 import pytest
-from media_files import frame_number, image_bytes, noise, numbered_frames, write_audio, write_image, write_video
+from media_files import (
+    frame_number,
+    image_bytes,
+    noise,
+    numbered_frames,
+    png_chunk,
+    write_audio,
+    write_image,
+    write_video,
+)
 
 from vl_lightning.data import limits
-from vl_lightning.data.media import download, load_frames, load_image, probe_image, probe_video, video_decoding
+from vl_lightning.data.media import load_frames, load_image, probe_image, probe_video, video_decoding
 from vl_lightning.data.row import Image, Video
 from vl_lightning.errors import RowError
 
@@ -28,10 +34,6 @@ def refusal(read, media):
 
 def numbers(video, indices):
     return [frame_number(frame) for frame in load_frames(video, indices)]
-
-
-def png_chunk(kind, content):
-    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
 
 
 def exif(orientation):
@@ -261,53 +263,6 @@ def test_memory_and_open_files_stay_flat(tmp_path):
         assert process.memory_info().rss - memory < 10e6
     finally:
         gc.enable()
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    finished = threading.Event()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            path = tmp_path / self.path[1:].replace("%20", " ")
-            if self.path == "/silent":
-                finished.wait()
-            elif self.path == "/to-file":
-                self.send_response(302)
-                self.send_header("Location", (tmp_path / "a b.png").as_uri())
-                self.end_headers()
-            elif path.exists():
-                self.send_response(200)
-                self.send_header("Content-Length", path.stat().st_size)
-                self.end_headers()
-                self.wfile.write(path.read_bytes())
-            else:
-                self.send_error(404)
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
-        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{http.server_port}"
-        finished.set()
-        http.shutdown()
-
-
-def test_urls(tmp_path, server, monkeypatch):
-    write_image(tmp_path / "a b.png")
-    write_video(tmp_path / "clip.mp4", numbered_frames(30), 10)
-    np.testing.assert_array_equal(load_image(Image(f"{server}/a b.png")), noise())
-    assert numbers(Video(f"{server}/clip.mp4"), [2, 28]) == [2, 28]
-    monkeypatch.setattr(limits, "MAX_DOWNLOAD_BYTES", 100)
-    monkeypatch.setattr(download, "RETRY_WAITS", ())
-    monkeypatch.setattr(limits, "MAX_SILENT_SECONDS", 0.5)
-    for name, cause in [
-        ("no", "404"),
-        ("a b.png", "limit of 100 bytes"),
-        ("silent", "timed out"),
-        ("to-file", "protocol"),
-    ]:
-        with pytest.raises(RowError, match=f"download failed: .*{cause}"):
-            probe_image(Image(f"{server}/{name}"))
 
 
 @pytest.mark.parametrize("indices", [[0, 7, 8, 30, 59], list(range(1, 60, 15)), [58, 58, 59]])

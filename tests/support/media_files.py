@@ -1,7 +1,9 @@
 """Functions that write small images and videos for tests."""
 
 import io
+import struct
 import wave
+import zlib
 from fractions import Fraction
 from pathlib import Path
 
@@ -29,8 +31,66 @@ def write_image(path, width=32, height=24, seed=0):
     return path
 
 
-def write_video(path, frames, fps, *, codec=None, times=None, rotation=0, keyframe_every=12, muxer_options=None):
-    """`frames` are (height, width, 3) uint8 with even sides. `times`, in seconds, give a variable rate."""
+def png_chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def deep_png(values, *chunks):
+    """16 bits in each of (height, width, channels), which Pillow cannot write for colour."""
+    height, width, channels = values.shape
+    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    pixels = zlib.compress(b"".join(b"\0" + line.astype(">u2").tobytes() for line in values))
+    parts = [png_chunk(b"IHDR", header), *chunks, png_chunk(b"IDAT", pixels), png_chunk(b"IEND", b"")]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(parts)
+
+
+def tiff_bytes(*pictures, order="<", deflate=False):
+    """Each picture is an array of any type, and the tags to add or replace."""
+    content = bytearray((b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 0))
+    link = 4
+    for values, extra in pictures:
+        pixels = values.astype(values.dtype.newbyteorder(order)).tobytes()
+        pixels = zlib.compress(pixels) if deflate else pixels
+        channels = values.shape[2] if values.ndim == 3 else 1
+        tags = {256: values.shape[1], 257: len(values), 258: 8 * values.itemsize, 259: 8 if deflate else 1}
+        tags |= {262: 2 if channels == 3 else 1, 277: channels, 278: len(values), 279: len(pixels), 273: 0}
+        tags |= {339: "uif".index(values.dtype.kind) + 1, **extra}
+        tags[273] = len(content) + 2 + 12 * len(tags) + 4
+        struct.pack_into(f"{order}I", content, link, len(content))
+        content += struct.pack(f"{order}H", len(tags))
+        for tag, value in sorted(tags.items()):
+            content += struct.pack(f"{order}HHII", tag, 4, 1, value)
+        link = len(content)
+        content += bytes(4) + pixels + bytes(len(pixels) % 2)
+    return bytes(content)
+
+
+def pdf_bytes(*pages, catalog="", trailer="", objects=()):
+    """Each page is its drawing commands, and entries beside its box of 100 x 50 points. `objects` count from 3."""
+    bodies = [f"<</Type/Catalog/Pages 2 0 R{catalog}>>", "", *objects]
+    kids = []
+    for drawing, entries in pages:
+        bodies.append(f"<</Length {len(drawing)}>>\nstream\n{drawing}\nendstream")
+        bodies.append(f"<</Type/Page/Parent 2 0 R/Contents {len(bodies)} 0 R{entries}>>")
+        kids.append(f"{len(bodies)} 0 R")
+    bodies[1] = f"<</Type/Pages/MediaBox[0 0 100 50]/Count {len(kids)}/Kids[{' '.join(kids)}]>>"
+    text = "%PDF-1.7\n"
+    table = f"xref\n0 {len(bodies) + 1}\n0000000000 65535 f \n"
+    for number, body in enumerate(bodies, 1):
+        table += f"{len(text):010} 00000 n \n"
+        text += f"{number} 0 obj\n{body}\nendobj\n"
+    return (
+        f"{text}{table}trailer<</Size {len(bodies) + 1}/Root 1 0 R{trailer}>>\nstartxref\n{len(text)}\n%%EOF\n".encode()
+    )
+
+
+def write_video(
+    path, frames, fps, *, codec=None, times=None, rotation=0, keyframe_every=12, muxer_options=None, prepare=None
+):
+    """`frames` are (height, width, 3) uint8 with even sides. `times`, in seconds, give a variable rate.
+
+    `prepare` is given the stream before its first frame.
+    """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     rate = Fraction(fps).limit_denominator(1001)
@@ -49,6 +109,8 @@ def write_video(path, frames, fps, *, codec=None, times=None, rotation=0, keyfra
         }
         if rotation:
             stream.set_display_rotation(rotation)
+        if prepare:
+            prepare(stream)
         for number, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
             frame.pts, frame.time_base = number if times is None else round(times[number] * 1000), unit

@@ -62,7 +62,9 @@ def unknown_format(source: str | bytes, head: bytes, kind: str, formats: str) ->
     if head.startswith(b"version https://git-lfs"):
         return RowError("Git LFS pointer", name_of(source), "Fetch the real file with `git lfs pull`.")
     if head.startswith(b"%PDF"):
-        return RowError("PDF file", name_of(source), "Turn its pages into images, as with `pdftoppm -png`.")
+        return RowError("PDF file", name_of(source), "Give it under an image key, where it stands for its pages.")
+    if head[128:132] == b"DICM":
+        return RowError("DICOM file", name_of(source), "Save it as PNG with the window you want, as with `dcmj2pnm`.")
     if is_heic(head):
         return RowError("HEIC image", name_of(source), "Run `pip install pillow-heif`, or save it as JPEG.")
     return RowError(f"unreadable {kind}", name_of(source), f"Replace it with a whole {formats} file.")

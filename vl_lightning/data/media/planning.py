@@ -1,5 +1,6 @@
 """What the media planners of all families share."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -10,10 +11,11 @@ import torch
 import xxhash
 from torch import Tensor
 
+from vl_lightning.data import limits
 from vl_lightning.data.media.access import fetched, name_of
 from vl_lightning.data.media.identity import identify
 from vl_lightning.data.media.images import load_image
-from vl_lightning.data.media.video_info import VideoInfo
+from vl_lightning.data.media.pages import Page
 from vl_lightning.data.media.videos import load_frames
 from vl_lightning.data.row import Image, Video
 from vl_lightning.errors import RowError
@@ -30,18 +32,13 @@ def at_hand(part: Part) -> Part:
     return part if source is part.source else replace(part, source=source)
 
 
-def clip_of(video: Video, info: VideoInfo) -> tuple[float, float, range]:
-    """The start and end of the part to use, in seconds, and the frames in it."""
-    start = max(video.start or 0.0, 0.0)
-    end = info.duration if video.end is None else min(video.end, info.duration)
-    frames = range(*np.searchsorted(info.times, [start - 1e-6, end + 1e-6]))
-    if end <= start or not frames:
-        raise RowError(
-            "empty video clip",
-            f"no frame lies between {video.start} and {video.end} s in a video of {info.duration:.1f} s",
-            "Correct video_start and video_end.",
-        )
-    return start, end, frames
+def check_asked_size(image: Image) -> None:
+    """An image may be asked to grow, and past the limit that would fill the memory."""
+    asked = {"resized_width x resized_height": math.prod(image.size or (0,)), "min_pixels": image.min_pixels or 0}
+    for key, pixels in asked.items():
+        if pixels > limits.MAX_PIXELS:
+            detail = f"an image's {key} is {pixels:,} and the limit is {limits.MAX_PIXELS:,} pixels"
+            raise RowError("too many pixels", detail, f"Lower its {key}.")
 
 
 def channels_first(frame: np.ndarray) -> Tensor:
@@ -49,17 +46,28 @@ def channels_first(frame: np.ndarray) -> Tensor:
 
 
 def described(
-    part: Image | Video, sizing: object, frames: list[int], cut: Callable[[Iterable[np.ndarray]], Tensor]
+    part: Image | Video,
+    sizing: object,
+    frames: list[int],
+    seen_size: tuple[int, int] | None,
+    cut: Callable[[Iterable[np.ndarray]], Tensor],
 ) -> dict[str, Any]:
-    """The fields of a `Media` that all families fill alike. `sizing` is all else that decides its patches."""
+    """The fields of a `Media` that all families fill alike.
+
+    Args:
+        sizing: All else that decides its patches.
+        seen_size: The width and height that `cut` resizes to.
+    """
     sources = [frame.source for frame in part.source] if isinstance(part.source, tuple) else [part.source]
     files = tuple(map(identify, sources))
     content = xxhash.xxh3_128_hexdigest(" ".join(file.digest for file in files).encode())
-    pictures = partial(_pictures, part, frames)
+    page = part.number if isinstance(part, Page) else None
+    pictures = partial(_pictures, part, frames, seen_size)
     return {
-        "key": f"{_READING}|{content}|{frames}|{sizing}",
+        "key": f"{_READING}|{content}|{page or frames}|{sizing}",
         "origin": "\n".join(map(name_of, sources)),
         "files": files,
+        "page": page,
         "is_video": isinstance(part, Video),
         "load": lambda: cut(pictures()),
         "pictures": pictures,
@@ -67,5 +75,5 @@ def described(
     }
 
 
-def _pictures(part: Image | Video, frames: list[int]) -> Iterable[np.ndarray]:
-    return [load_image(part)] if isinstance(part, Image) else load_frames(part, frames)
+def _pictures(part: Image | Video, frames: list[int], size: tuple[int, int] | None) -> Iterable[np.ndarray]:
+    return [load_image(part, size)] if isinstance(part, Image) else load_frames(part, frames, size)

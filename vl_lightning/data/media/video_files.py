@@ -45,16 +45,19 @@ def damaged(source: str | bytes, cause: str) -> RowError:
 
 
 def _video_stream(container: InputContainer, source: str | bytes) -> av.VideoStream:
-    for stream in container.streams.video:
-        if stream.disposition & av.stream.Disposition.attached_pic:  # A song's cover.
-            continue
-        if stream.codec_context is None or not stream.time_base:
-            raise damaged(source, "unknown codec")
-        limits.check_pixels(stream.width, stream.height, name_of(source))
-        stream.codec_context.thread_count = 1  # Loader workers already fill the cores.
-        stream.codec_context.options = {"max_pixels": str(limits.MAX_PIXELS)}
-        return stream
-    raise audio(source) if container.streams.audio else damaged(source, "no video stream")
+    """Of several, the one that players choose: the default one, else the largest."""
+    flags = av.stream.Disposition
+    streams = [stream for stream in container.streams.video if not stream.disposition & flags.attached_pic]  # covers
+    if not streams:
+        raise audio(source) if container.streams.audio else damaged(source, "no video stream")
+    streams = [stream for stream in streams if stream.codec_context is not None and stream.time_base]
+    if not streams:
+        raise damaged(source, "unknown codec")
+    stream = max(streams, key=lambda one: (bool(one.disposition & flags.default), one.width * one.height))
+    limits.check_pixels(stream.width, stream.height, name_of(source))
+    stream.codec_context.thread_count = 1  # Loader workers already fill the cores.
+    stream.codec_context.options = {"max_pixels": str(limits.MAX_PIXELS)}
+    return stream
 
 
 def _declared_size(file: BinaryIO, head: bytes) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 class VideoInfo:
     width: int
     height: int
-    """Of the upright frames."""
+    """Of the frames as a player shows them."""
     times: np.ndarray
-    """When each frame is shown, in seconds: ascending, from 0."""
+    """When each frame is shown, in seconds on a player's clock: ascending, and from 0 unless the sound is earlier."""
     duration: float

@@ -28,13 +28,16 @@ def probe_video(video: Video) -> VideoInfo:
     return VideoInfo(*sizes[0], np.arange(len(sizes)) / fps, len(sizes) / fps)
 
 
-def load_frames(video: Video, indices: Sequence[int]) -> Iterator[np.ndarray]:
-    """One upright (height, width, 3) uint8 frame for each index. Indices ascend and may repeat."""
+def load_frames(video: Video, indices: Sequence[int], size: tuple[int, int] | None = None) -> Iterator[np.ndarray]:
+    """One upright (height, width, 3) uint8 frame for each index. Indices ascend and may repeat.
+
+    `size` is the (width, height) that the caller will resize them to. They may come at that size already.
+    """
     if isinstance(video.source, tuple):
         return _listed_frames(video.source, indices)
     from vl_lightning.data.media.video_decoding import rgb_frames
 
-    return rgb_frames(video.source, indices)
+    return rgb_frames(video.source, indices, size)
 
 
 def _listed_frames(frames: tuple[Image, ...], indices: Sequence[int]) -> Iterator[np.ndarray]:

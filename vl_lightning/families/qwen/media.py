@@ -13,8 +13,8 @@ from transformers import BaseVideoProcessor, ProcessorMixin
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from vl_lightning.data.limits import MAX_PIXELS
-from vl_lightning.data.media import probe_image, probe_video
-from vl_lightning.data.media.planning import at_hand, channels_first, clip_of, described
+from vl_lightning.data.media import clip_of, probe_image, probe_video
+from vl_lightning.data.media.planning import at_hand, channels_first, check_asked_size, described
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.row import Image, Video
 from vl_lightning.data.sample import Media
@@ -86,6 +86,7 @@ class QwenPlanner:
         return self._plan_image(at_hand(part)) if isinstance(part, Image) else self._plan_video(at_hand(part))
 
     def _plan_image(self, image: Image) -> Media:
+        check_asked_size(image)
         size = probe_image(image)
         most = image.max_pixels or max(self._limits[1], image.min_pixels or 0)
         limits = (min(image.min_pixels or self._limits[0], most), most)
@@ -95,36 +96,42 @@ class QwenPlanner:
             grid=(1, height // self.patch, width // self.patch),
             stats=self._image_stats,
             size=size,
-            **described(image, (height, width, self._image_stats), [], partial(self._image_patches, height, width)),
+            **described(
+                image,
+                (height, width, self._image_stats),
+                [],
+                (width, height),
+                partial(self._image_patches, height, width),
+            ),
         )
 
     def _plan_video(self, video: Video) -> Media:
         info = probe_video(video)
-        start, end, clip = clip_of(video, info)
-        count, step = min(len(clip), self.videos.max_frames), self.frames_per_step
+        clip = clip_of(video, info)
+        count = min(len(clip), self.videos.max_frames)
+        step = self.frames_per_step
         if video.frames:
             count = min(len(clip), video.frames)
         elif not isinstance(video.source, tuple):
-            wanted = int((end - start) * (video.fps or self.videos.fps or _DEFAULT_FPS) + 1e-6)
+            wanted = int((clip.end - clip.start) * (video.fps or self.videos.fps or _DEFAULT_FPS) + 1e-6)
             count = min(count, max(wanted, self.videos.min_frames))
             if _is_qwen2(self.videos) and count > step:
                 count -= count % step
-        times = info.times[clip.start : clip.stop]
         # Evenly spread in time, which for a constant rate is the processor's own choice of frames.
-        places = np.interp(np.linspace(times[0], times[-1], count), times, np.arange(len(times)))
-        frames = (clip.start + places.round(6).round().astype(int)).tolist()
-        frames += frames[-1:] * (-count % step)
+        places = np.interp(np.linspace(clip.times[0], clip.times[-1], count), clip.times, np.arange(len(clip)))
+        picks = np.pad(places.round(6).round().astype(int), (0, -count % step), "edge")
+        frames = clip.frames[picks].tolist()
         height, width = self._frame_size(max(count, step), (info.width, info.height), video.max_pixels)
-        seconds_per_step = step * (end - start) / count
+        seconds_per_step = step * (clip.end - clip.start) / count
         sizing = (height, width, self._video_stats, seconds_per_step)
         return Media(
             grid=(len(frames) // step, height // self.patch, width // self.patch),
             stats=self._video_stats,
             size=(info.width, info.height),
             seconds_per_step=seconds_per_step,
-            times=((info.times[frames[::step]] + info.times[frames[step - 1 :: step]]) / 2).tolist(),
-            interval=(start, end),
-            **described(video, sizing, frames, partial(self._video_patches, height, width)),
+            times=((clip.times[picks[::step]] + clip.times[picks[step - 1 :: step]]) / 2).tolist(),
+            interval=(clip.start, clip.end),
+            **described(video, sizing, frames, (width, height), partial(self._video_patches, height, width)),
         )
 
     def _frame_size(self, frames: int, size: tuple[int, int], max_pixels: int | None) -> tuple[int, int]:

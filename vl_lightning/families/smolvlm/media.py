@@ -13,8 +13,8 @@ from transformers import ProcessorMixin
 from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
-from vl_lightning.data.media import probe_image, probe_video
-from vl_lightning.data.media.planning import at_hand, channels_first, clip_of, described
+from vl_lightning.data.media import clip_of, probe_image, probe_video
+from vl_lightning.data.media.planning import at_hand, channels_first, described
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.row import Image, Video
 from vl_lightning.data.sample import Media
@@ -81,33 +81,47 @@ class SmolPlanner:
             stats=stats,
             size=(width, height),
             markup=self._folded(self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)),
-            **described(image, (longest, rows, columns, stats), [], partial(self._image_patches, longest)),
+            **described(
+                image,
+                (longest, rows, columns, stats),
+                [],
+                self._seen_size(longest, rows, columns),
+                partial(self._image_patches, longest),
+            ),
         )
 
     def _plan_video(self, video: Video) -> Media:
         if self.videos is None:
             raise RowError("video not taken", NO_VIDEO, "Use SmolVLM2, or give some frames as images.")
         info = probe_video(video)
-        start, end, clip = clip_of(video, info)
-        own_rate = len(clip) / (end - start)
+        clip = clip_of(video, info)
+        own_rate = len(clip) / (clip.end - clip.start)
         rate = own_rate if isinstance(video.source, tuple) else video.fps or self.videos.fps  # listed frames all count
-        metadata = VideoMetadata(len(clip), own_rate, duration=end - start)
+        metadata = VideoMetadata(len(clip), own_rate, duration=clip.end - clip.start)
         picks = self.videos.sample_frames(metadata, video.frames, fps=own_rate if video.frames else rate)
-        frames = (clip.start + np.asarray(picks)).tolist()
-        times = info.times[frames].round(6).tolist()
+        frames = clip.frames[np.asarray(picks)].tolist()
+        times = clip.times[np.asarray(picks)].round(6).tolist()
         shown = SimpleNamespace(fps=own_rate, timestamps=times, duration=round(info.duration, 6))
-        described = {"video_metadata": [shown], "pixel_values": np.empty((1, len(frames), 0))}
+        inputs = {"video_metadata": [shown], "pixel_values": np.empty((1, len(frames), 0))}
+        scale = self.videos.size["longest_edge"] / max(info.width, info.height)
+        seen_size = (max(1, round(info.width * scale)), max(1, round(info.height * scale)))
         stats = tuple(self.videos.image_mean), tuple(self.videos.image_std)
         return Media(
             grid=(len(frames), self.side, self.side),
             stats=stats,
             size=(info.width, info.height),
-            seconds_per_step=(end - start) / len(frames),
+            seconds_per_step=(clip.end - clip.start) / len(frames),
             times=times,
-            interval=(start, end),
-            markup=self._folded(self.processor.replace_video_token(described, 0)),
-            **described(video, (self.videos.size, stats), frames, self._video_patches),
+            interval=(clip.start, clip.end),
+            markup=self._folded(self.processor.replace_video_token(inputs, 0)),
+            **described(video, (self.videos.size, stats), frames, seen_size, self._video_patches),
         )
+
+    def _seen_size(self, longest: int, rows: int, columns: int) -> tuple[int, int] | None:
+        """The size that the processor cuts into these tiles with no resizing, if there is one."""
+        if not rows:
+            return longest, longest
+        return (columns * self.tile, rows * self.tile) if max(rows, columns) * self.tile == longest else None
 
     def _folded(self, markup: str) -> str:
         token = self.processor.image_token
