@@ -58,7 +58,7 @@ def load(tmp_path, monkeypatch):
     return load
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_containers_give_the_records_and_their_true_lines(load, encoding, newline):
     for name, content, lines in [
@@ -144,8 +144,6 @@ def test_charades_lines(load):
         ("a.jsonl", b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", "row too deep"),
         ("a.jsonl", b"[" * 9000, "row too deep"),
         ("a.jsonl", b'{"a": "' + b"x" * 10_000 + b'"}', "row too large"),
-        ("a.json", b'{"question": "caf\xe9"}', "wrong encoding"),
-        ("a.csv", b"caf\xe9,A", "wrong encoding"),
         ("a.csv", b"well, what,A", "wrong cell count"),
         ("a.csv", b'"Hi" he said,A', "invalid CSV"),
     ],
@@ -185,7 +183,13 @@ def test_an_oversized_arrow_row(load, monkeypatch):
         ("a.json", "[" * 9000, "row too deep"),
         ("a.csv", 'question,answer\nQ,"open\nR,B\n', "a.csv:2: a quote is not closed"),
         ("a.csv", "question,Answer,answer\nQ,A,B\n", "2 columns named 'answer'"),
-        ("a.csv", "question\nQ".encode("utf-16") + b"x", "Save it as UTF-8"),
+        ("a.csv", "question\nQ".encode("utf-16"), "a.csv:1 is not UTF-8 text. Save the file as UTF-8"),
+        ("a.jsonl", '{"a": 1}\n'.encode("utf-16-le"), "a.jsonl:1 is not UTF-8"),
+        ("a.csv", b"question\nQ\ncaf\xe9", "a.csv:3 is not UTF-8"),
+        ("a.json", b'[\n{"a": "caf\xe9"}]', "a.json:2 is not UTF-8"),
+        ("a.json", '// Mine\n[\n{"a": 1},\n{"a": 2}\n]', "a.json:1: invalid JSON.*no comments"),
+        ("a.json", '/* Mine */ {\n"a": [\n1]\n}', "a.json:1: invalid JSON.*no comments"),
+        ("a.csv", "a.png,Q,A\nb.png,R,B", "a.csv:1 is a row, and no header"),
         ("a.jsonl", gzip.compress(b"{}", mtime=0), "compressed"),
         ("a.jsonl.gz", gzip.compress(b"{}", mtime=0)[:-9], "cut short"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
@@ -235,6 +239,25 @@ def test_folders_globs_and_splits(load, tmp_path):
     load("set/data/extra.jsonl", LINES[0])
     with pytest.raises(UserError, match="Cannot tell which split set/data/extra.jsonl"):
         load("set")
+
+
+def test_rows_that_are_named_for_one_split_serve_as_no_other(load):
+    load("set/train.jsonl", LINES[0])
+    for use in ("validation", "test"):
+        with pytest.raises(UserError, match=f"no split '{use}'. Set the source's `split` to one of: train"):
+            load("set", use=use)
+    assert records(load("set", use="test", split="train")) == records(load("set", use="predict")) == RECORDS[:1]
+    with pytest.raises(UserError, match="one table. Remove `split`"):
+        load("set/train.jsonl", split="test")
+    for name in ("a/holdout.jsonl", "b/train_val.jsonl"):
+        load(name, LINES[1])
+        load(f"{name[0]}/train.jsonl", LINES[0])
+        with pytest.raises(UserError, match=f"Cannot tell which split {name}"):
+            load(name[0])
+
+
+def test_a_column_without_a_name_is_kept(load):
+    assert records(load("a.csv", ",question,,answer\n0,Q,x,A")) == [{"question": "Q", "column_3": "x", "answer": "A"}]
 
 
 def test_datasets_folders(load, tmp_path):

@@ -6,10 +6,9 @@ import json
 import tarfile
 import zipfile
 
-import openpyxl
 import pytest
-from data_sets import attached
-from media_files import image_bytes, noise, numbered_frames, write_image, write_video
+from folders import write
+from media_files import image_bytes, noise, numbered_frames, write_video
 from runs import trainer
 
 from vl_lightning import UserError, VLDataModule, VLModule
@@ -18,44 +17,11 @@ from vl_lightning.data import limits
 QA = {"question": "Q", "answer": "A"}
 
 
-@pytest.fixture
-def rows(models, tmp_path, monkeypatch):
-    """Each usable row as (media count, question, answer), and the problems as (where, kind)."""
-    monkeypatch.chdir(tmp_path)
-
-    def rows(path, family="qwen3_vl", split="train", **source):
-        given = {"train": None, split: {"path": path} | source}
-        data = attached(models(family), **given)
-        dataset, found = data.dataset(split), []
-        for sample in map(dataset.sample, range(len(dataset))):
-            found.append((len(sample.media), *(data.encoder.chat.text_of(t, sample.media) for t in sample.row.turns)))
-        return found + [
-            (problem.where.removeprefix(f"{tmp_path}/"), problem.kind) for problem in dataset.problems.values()
-        ]
-
-    return rows
-
-
-def write(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        if content is None:
-            write_image(root / name, 200, 100)
-        else:
-            (root / name).write_text(content if isinstance(content, str) else json.dumps(content))
-
-
-def test_gzip_and_workbooks(rows, tmp_path):
+def test_gzip(rows, tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(f"{json.dumps(QA)}\n[1]\n".encode()))
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"question;answer\nQ;A\n"))
-    workbook = openpyxl.Workbook()
-    for cells in (["My export"], [], ["Question", "Answer", "Remark"], ["Q", 7], ["R"]):
-        workbook.active.append(cells)
-    workbook.create_sheet("other").append(["no", "rows"])
-    workbook.save(tmp_path / "a.xlsx")
     assert rows("a.jsonl.gz") == [(0, "Q", "A"), ("a.jsonl.gz:2", "not an object")]
     assert rows("a.csv.gz") == [(0, "Q", "A")]
-    assert rows("a.xlsx") == [(0, "Q", "7"), ("a.xlsx:5", "nothing to learn")]
 
 
 def test_what_unpacks_past_the_limit_is_refused(rows, tmp_path, monkeypatch):
@@ -71,21 +37,82 @@ def test_what_unpacks_past_the_limit_is_refused(rows, tmp_path, monkeypatch):
 @pytest.mark.parametrize("indent", [None, 1])
 def test_an_object_around_the_rows(indent, rows, tmp_path):
     write(tmp_path, {"one.json": json.dumps({"version": 1, "data": {"rows": [QA, 3]}}, indent=indent)})
-    write(tmp_path, {"two.json": {"train": [QA], "test": [QA, QA]}, "row.json": QA | {"tags": [{"a": 1}]}})
+    write(tmp_path, {"two.json": {"old": [QA], "new": [QA, QA]}, "row.json": QA | {"tags": [{"a": 1}]}})
     assert rows("one.json") == [(0, "Q", "A"), ("one.json:data.rows[1]", "not an object")]
-    assert rows("two.json", records="train") == rows("row.json") == [(0, "Q", "A")]
-    with pytest.raises(UserError, match="lists of objects: train, test.*`records: test`"):
+    assert rows("two.json", records="old") == rows("row.json") == [(0, "Q", "A")]
+    with pytest.raises(UserError, match="lists of objects: old, new.*`records: new`"):
         rows("two.json")
+    write(tmp_path, {"splits.json": {"test": [QA, QA], "train": [QA]}, "told.json": {"system": "S", "rows": [QA]}})
+    assert (len(rows("splits.json")), len(rows("splits.json", use="test"))) == (1, 2)
+    with pytest.raises(UserError, match="`system` beside its rows"):
+        rows("told.json")
+
+
+def test_an_object_with_a_row_under_each_key(rows, tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]}
+    write(tmp_path, {"a.json": {"q1": QA, "q2": chat, "q3": 7}, "b.json": {"version": 2, "data": {"q1": QA}}})
+    assert rows("a.json") == [(0, "Q", "A"), (0, "Q", "A"), ("a.json:[q3]", "not an object")]
+    assert [sample.row.id for sample in rows.samples] == ["q1", "q2"]
+    assert rows("b.json") == [(0, "Q", "A")]
+    write(
+        tmp_path, {"a.png": None, "c.json": {"a.png": "A kite"}, "d.json": {"question": ["Q", "R"], "answer": [1, 2]}}
+    )
+    assert rows("c.json") + rows("d.json") == [(1, "Describe this image.", "A kite"), (0, "Q", "1"), (0, "R", "2")]
+    write(tmp_path, {"e.json": f'{{"q": {json.dumps(QA)}, "q": {json.dumps(QA)}}}'})
+    with pytest.raises(UserError, match="the key 'q' 2 times"):
+        rows("e.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("gt.txt", 'words/a.png\t007\r\n\r\nwords/b.png\t"Open, 9 to 5\r\n'),
+        ("gt.tsv", 'words/a.png\t007\nwords/b.png\t"Open, 9 to 5'),
+        ("labels.txt", 'words\\a.png 007\nwords\\b.png "Open, 9 to 5'),
+        ("gt.csv", 'words/a.png,007\nwords/b.png,"""Open, 9 to 5"'),
+        ("captions.txt", 'image,caption\nwords/a.png,007\nwords/b.png,"""Open, 9 to 5"'),
+    ],
+)
+def test_lines_of_an_image_and_its_text(name, text, rows, tmp_path):
+    write(tmp_path / "set", {"words/a.png": None, "words/b.png": None, name: text, "README.txt": "a.png is one"})
+    assert rows("set", prompt="Read.") == [(1, "Read.", "007"), (1, "Read.", '"Open, 9 to 5')]
+
+
+def test_quotes_that_a_spreadsheet_may_have_added_are_not_guessed_at(rows, tmp_path):
+    line = 'a.png\t"A ""big"" kite"'
+    write(tmp_path, {"a.png": None, "bare.txt": line, "headed.txt": f"image\tcaption\n{line}"})
+    assert rows.answers("bare.txt") + rows.answers("headed.txt") == ["doubled quotes", 'A "big" kite']
+
+
+def test_captions_in_a_folder_of_their_own(rows, tmp_path):
+    write(tmp_path / "set", dict.fromkeys(["images/Train/a.png", "images/Test/a.png", "images/Train/b.png"]))
+    write(tmp_path / "set/captions", {"Train/a.txt": "A kite", "Test/a.txt": "A bird", "Train/b.txt": b"caf\xe9"})
+    assert (rows.answers("set"), rows.answers("set", use="test")) == (["A kite", "wrong encoding"], ["A bird"])
+    write(tmp_path, {"set/words/Train/a.txt": "OPEN"})
+    assert rows.answers("set")[0] == "two captions"
+
+
+def test_classes_and_splits_are_told_apart(rows, tmp_path):
+    write(tmp_path, dict.fromkeys(["a/bus/1.png", "a/train/1.png", "b/test_tube/1.png", "b/bullet_train/1.png"]))
+    write(tmp_path, dict.fromkeys(["b/cat/1.png", "c/seg_train/cat/1.png", "c/seg_test/dog/1.png", "d/images/1.png"]))
+    (tmp_path / "a/cat").symlink_to(tmp_path / "b/cat")
+    (tmp_path / "a/bus/all").symlink_to(tmp_path / "a")
+    assert [rows.answers(name, prompt="Which?") for name in "abcd"] == [
+        ["bus", "cat", "train"],
+        ["bullet_train", "cat", "test_tube"],
+        ["cat"],
+        ["nothing to learn"],
+    ]
 
 
 def test_folders_of_images(rows, tmp_path):
     write(tmp_path, {"meta/train/a.png": None, "meta/train/metadata.jsonl": {"file_name": "a.png", "text": "A cat"}})
     write(tmp_path, {"meta/test/b.png": None, "meta/test/metadata.csv": "file_name,text\nb.png,A dog"})
     assert rows("meta") == [(1, "Describe this image.", "A cat")]
-    assert rows("meta", split="test") == [(1, "Describe this image.", "A dog")]
+    assert rows("meta", use="test") == [(1, "Describe this image.", "A dog")]
     write(tmp_path, dict.fromkeys(["pets/train/cat/1.jpg", "pets/train/dog/1.JPG", "pets/val/dog/2.png"]))
     assert rows("pets", prompt="Which?") == [(1, "Which?", "cat"), (1, "Which?", "dog")]
-    assert rows("pets", split="val", prompt="Which?") == [(1, "Which?", "dog")]
+    assert rows("pets", use="val", prompt="Which?") == [(1, "Which?", "dog")]
     assert rows("pets/val") == [("pets/val/dog/2.png", "no question")]
     write(tmp_path, {"pairs/1.jpg": None, "pairs/1.txt": "A cat\n", "pairs/2.jpg": None, "pairs/3.txt": "Lost"})
     write(tmp_path, {"pairs/README.txt": "About"})
@@ -136,7 +163,7 @@ def test_yolo(rows, tmp_path):
     expected = [(1, "F", KITE), (1, "F", KITE), (1, "F", "[]"), ("set/train/labels/3.txt:2", "bad label")]
     assert rows("set/data.yaml", prompt="F") == rows("set", prompt="F") == expected
     with pytest.raises(UserError, match="No image of set/data.yaml has a label file"):
-        rows("set", split="val")
+        rows("set", use="val")
 
 
 def test_predict_takes_a_folder_or_glob_with_a_prompt(models, tmp_path):

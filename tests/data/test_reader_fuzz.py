@@ -79,7 +79,7 @@ def folder(tmp_path_factory):
         "a.jsonl": "\n".join(LINES).encode(),
         "a.json": json.dumps(RECORDS, indent=1).encode(),
         "a.csv": as_csv().encode(),
-        "a.tsv": as_csv("\t", show=repr).encode("utf-16"),
+        "a.tsv": as_csv("\t", show=repr).encode("utf-8-sig"),
         "a.txt": b"v 0 1.5##a jump\nv 1 2##a fall\n",
     }.items():
         (folder / name).write_bytes(content)
@@ -131,7 +131,7 @@ def test_any_json_comes_back_unchanged(tmp_path_factory, rows, data):
     lines = [json.dumps(row, ensure_ascii=ascii_only, indent=indent) for row in rows]
     content = "[" + ",".join(lines) + "]" if data.draw(st.booleans()) else "\n".join(lines)
     path = tmp_path_factory.mktemp("case") / "a.json"
-    path.write_text(content, encoding=data.draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])))
+    path.write_text(content, encoding=data.draw(st.sampled_from(["utf-8", "utf-8-sig"])))
     assert records(open_tables(Source(str(path)), "train", path.parent)) == rows
 
 

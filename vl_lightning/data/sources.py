@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from vl_lightning.data.containers import open_tables
-from vl_lightning.data.containers.held import HeldPath
+from vl_lightning.data.containers.annotations.objects import ObjectsTable
+from vl_lightning.data.containers.held import HeldPath, HeldTable
 from vl_lightning.data.dataset import IndexedFile
 from vl_lightning.data.encoding import ChatSource, Encoder
 from vl_lightning.data.frontend import Frontend
@@ -22,7 +23,7 @@ from vl_lightning.data.synthetic import SyntheticSource
 from vl_lightning.errors import UserError, require
 from vl_lightning.options import Source, Synthetic, as_options
 
-_HUB_SPLITS = {"train": "train", "val": "validation", "test": "test", "predict": "test"}
+_USES = {"train": "train", "val": "validation", "test": "test", "predict": "predict"}
 _MAX_WEIGHT = 10_000
 
 
@@ -100,22 +101,36 @@ class SourceOpener:
 
     def _open(self, source: Source, split: str, place: int) -> list[SampleSource]:
         if source.path == "synthetic":
+            require(
+                not os.path.exists(source.path),
+                'The source "synthetic" makes random rows, and a file or folder here has that name too. To read that '
+                'one, write "./synthetic". For random rows, start in another folder.',
+            )
             return [SyntheticSource(self.synthetic, self.frontend, split, place)]
         if is_preset(source.path):
             return [open_preset(source.path, self.frontend)]
-        encoder, predicting = self.encoder(), split == "predict"
+        encoder = self.encoder()
+        predicting = split == "predict"
         reading = replace(source, path="", name=None, weight=1.0, type=None)  # all that decides what a row is
         settings = [reading, self.allow_urls, os.getcwd(), predicting and self.knows_captions]
-        heads, guard = [head.target for head in encoder.heads.values()], self.guard if split == "train" else None
+        heads = [head.target for head in encoder.heads.values()]
+        guard = self.guard if split == "train" else None
         sources: list[SampleSource] = []
         wanted: dict[str, Any] = {
             "takes": encoder.takes,
             "columns": encoder.objective.columns if encoder.objective else (),
         }
-        for table in open_tables(source, _HUB_SPLITS[split], self.cache):
+        for table in open_tables(source, _USES[split], self.cache):
             reader = RowReader(source, table.folder, self.allow_urls, heads, predicting, self.knows_captions, **wanted)
             sources.append(ChatSource(table, reader, encoder, predicting, settings, guard))
         return sources
+
+
+def held_tables(files: list[IndexedFile]) -> list[HeldTable]:
+    """Those whose records a program holds, and may change after they were indexed."""
+    tables = [file.source.table for file in files if isinstance(file.source, ChatSource)]
+    inner = [table.table if isinstance(table, ObjectsTable) else table for table in tables]
+    return [table for table in inner if isinstance(table, HeldTable)]
 
 
 def _names(sources: list[Source]) -> list[str]:

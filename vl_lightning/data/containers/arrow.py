@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.dataset
 
 from vl_lightning.data import limits
+from vl_lightning.data.containers.class_names import class_names, with_class_names
 from vl_lightning.data.containers.table import Table, fingerprint_of
 from vl_lightning.data.layouts.watched import Padded
 from vl_lightning.errors import RowError, UserError
@@ -36,6 +38,7 @@ class ArrowTable(Table):
         self._validated: set[int] = set()
         batches = self._record_batches()
         self._starts = [0, *itertools.accumulate(batch.num_rows for batch in batches)]
+        self._class_names = class_names(_features(batches[0].schema, name)) if batches else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_mapped": None}
@@ -56,7 +59,8 @@ class ArrowTable(Table):
                 self._validated.add(number)
         except _READ_ERRORS as error:
             raise _damaged(error) from None
-        return arrow_record(batch.slice(index - self._starts[number], 1))
+        record = arrow_record(batch.slice(index - self._starts[number], 1))
+        return with_class_names(record, self._class_names)
 
     def _record_batches(self) -> list[pa.RecordBatch]:
         if self._mapped is None:
@@ -74,6 +78,13 @@ def arrow_record(row: pa.RecordBatch | pa.Table) -> dict[str, Any]:
         raise _damaged(error) from None
     limits.check_row_size(size)
     return {item.name: _typed(record[item.name], item.type) for item in row.schema}
+
+
+def _features(schema: pa.Schema, name: str) -> object:
+    """`datasets` keeps the description of its columns in the schema."""
+    with _reading(name):
+        described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    return described.get("info", {}).get("features")
 
 
 def _damaged(error: Exception) -> RowError:

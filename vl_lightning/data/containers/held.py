@@ -10,8 +10,9 @@ import PIL.Image
 import PIL.ImageOps
 
 from vl_lightning.data import limits
+from vl_lightning.data.containers.class_names import class_names, with_class_names
 from vl_lightning.data.containers.table import Table
-from vl_lightning.errors import RowError
+from vl_lightning.errors import RowError, require
 
 
 class Indexable(Protocol):
@@ -38,18 +39,28 @@ class HeldTable(Table):
     def __init__(self, records: Indexable, name: str) -> None:
         super().__init__(name, None, "")
         # As Arrow, a `datasets.Dataset` gives its images' own bytes. A transform that the user set must run, though.
-        is_plain = hasattr(records, "with_format") and getattr(records, "format", {}).get("type") != "custom"
-        self._is_arrow = is_plain
-        self._records = records.with_format("arrow") if is_plain else records  # type: ignore[attr-defined]
+        self._is_arrow = hasattr(records, "with_format") and getattr(records, "format", {}).get("type") != "custom"
+        self._records = records.with_format("arrow") if self._is_arrow else records  # type: ignore[attr-defined]
+        self._length = len(records)
+        features = getattr(records, "features", None)
+        self._class_names = class_names(features.to_dict()) if hasattr(records, "with_format") and features else None
 
     def __len__(self) -> int:
-        return len(self._records)
+        return self._length
+
+    @property
+    def has_changed(self) -> bool:
+        return len(self._records) != self._length
 
     def where(self, index: int) -> str:
         return f"{self.name} row {index + 1}"
 
     def record(self, index: int) -> dict[str, Any]:
         self._check_index(index)
+        require(not self.has_changed, f"{self.name} changed its length while it was in use. Add rows between runs.")
+        return with_class_names(self._stored(index), self._class_names)
+
+    def _stored(self, index: int) -> dict[str, Any]:
         try:
             item = self._records[index]
         except Exception as error:  # the user's own code

@@ -11,13 +11,13 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from vl_lightning.data import limits
-from vl_lightning.data.containers.streams import Rows
-from vl_lightning.data.containers.table import Table
+from vl_lightning.data.containers.decoding import decoded
+from vl_lightning.data.containers.table import REMARKS, Remarked, Rows, Table
 from vl_lightning.errors import RowError, UserError
 from vl_lightning.files import atomic_file
 
 # A record's offset, size and line number. A negative size marks a stored error. In place of a line number there may
-# be minus the size of a text that follows the record and names its place.
+# be minus the size of a JSON text that follows the record and names its place.
 _ENTRY = struct.Struct("<qqq")
 _BLOCK_BYTES = 4 << 20
 
@@ -36,7 +36,8 @@ class StoredTable(Table):
                     entries.writelines(_scan_lines(rows))
                 else:
                     _convert(rows(), data, entries)
-        self._index, self._data = str(index), str(data)
+        self._index = str(index)
+        self._data = str(data)
         self._length = index.stat().st_size // _ENTRY.size
         # A converted copy is the same whoever wrote it, but the user's own file may change under us.
         self._version = _version(data.stat()) if isinstance(rows, Path) else None
@@ -48,26 +49,22 @@ class StoredTable(Table):
         offset, size, line = self._entry(index)
         if line > 0:
             return f"{self.name}:{line}"
-        return self._read(self._data, offset + abs(size), -line, None).decode(errors="replace")
+        return json.loads(self._read(self._data, offset + abs(size), -line, None))
 
     def record(self, index: int) -> dict[str, Any]:
         limits.check_row_size(self._entry(index)[1])
         record = limits.parse_json(self.text(index))
         if not isinstance(record, dict):
             raise RowError("not an object", f"the row is {limits.brief(record)}", "Write each row as a JSON object.")
-        return record
+        remarks = record.pop(REMARKS, None)
+        return Remarked(record, **remarks) if remarks else record
 
     def text(self, index: int) -> str:
-        offset, size, _ = self._entry(index)
+        offset, size, line = self._entry(index)
         raw = self._read(self._data, offset, abs(size), self._version)
         if size < 0:
             raise RowError(*json.loads(raw))
-        try:
-            return raw.decode().lstrip("\ufeff")
-        except UnicodeDecodeError as error:
-            near = raw[max(error.start - 20, 0) : error.start + 20].decode(errors="replace")
-            detail = f"byte 0x{raw[error.start]:02x} in {near!r} is not UTF-8"
-            raise RowError("wrong encoding", detail, "Save the file as UTF-8.") from None
+        return decoded(raw, self.name, line)
 
     def _entry(self, index: int) -> tuple[int, int, int]:
         self._check_index(index)
@@ -103,7 +100,9 @@ def _version(status: os.stat_result) -> tuple[int, int]:
 
 def _scan_lines(path: Path) -> Iterator[bytes]:
     """The index entries of the lines that are not blank."""
-    position, start, line, pending = 0, 0, 1, False
+    position = start = 0
+    line = 1
+    pending = False
     with path.open("rb") as file:
         if file.read(3) == b"\xef\xbb\xbf":
             position = start = 3
@@ -117,7 +116,10 @@ def _scan_lines(path: Path) -> Iterator[bytes]:
             starts = np.r_[start, position + breaks + 1]
             entries = np.stack([starts[:-1], position + breaks - starts[:-1], line + np.arange(len(breaks))], axis=1)
             yield entries[filled[:-1]].astype("<i8").tobytes()
-            position, start, line, pending = position + len(block), int(starts[-1]), line + len(breaks), filled[-1]
+            position += len(block)
+            start = int(starts[-1])
+            line += len(breaks)
+            pending = filled[-1]
     if pending:
         yield _ENTRY.pack(start, position - start, line)
 
@@ -126,8 +128,8 @@ def _convert(rows: Rows, path: Path, entries: BinaryIO) -> None:
     with atomic_file(path) as draft, draft.open("wb") as data:
         offset = 0
         for place, row in rows:
-            raw = (json.dumps(row.args) if isinstance(row, RowError) else row).encode(errors="surrogateescape")
-            label = place.encode(errors="replace") if isinstance(place, str) else b""
+            raw = (json.dumps(row.args) if isinstance(row, RowError) else row).encode()
+            label = json.dumps(place).encode() if isinstance(place, str) else b""
             size = -len(raw) if isinstance(row, RowError) else len(raw)
             entries.write(_ENTRY.pack(offset, size, -len(label) or place))
             offset += data.write(raw + label + b"\n")

@@ -1,46 +1,82 @@
-"""Text files as tables."""
+"""Text files and workbooks as tables."""
 
-from collections.abc import Mapping
+import gzip
+import zlib
 from functools import partial
 from pathlib import Path
 
-from vl_lightning.data.containers import sniff
-from vl_lightning.data.containers.coco import image_folder
+from vl_lightning.data import limits
+from vl_lightning.data.containers import sniff, streams
+from vl_lightning.data.containers.annotations import label_studio
+from vl_lightning.data.containers.annotations.form import AnnotatedTable, picture_rows
+from vl_lightning.data.containers.decoding import lines_of, text_of
 from vl_lightning.data.containers.delimited import csv_rows
-from vl_lightning.data.containers.packed import unpacked
+from vl_lightning.data.containers.splits import Request, require_no_parts
 from vl_lightning.data.containers.stored import StoredTable
-from vl_lightning.data.containers.streams import Rows, charades_rows, json_rows, line_rows
-from vl_lightning.data.containers.table import fingerprint_of
+from vl_lightning.data.containers.table import Rows, Table, fingerprint_of
 from vl_lightning.data.containers.wrapped import unwrapped_rows
-from vl_lightning.errors import UserError, require
-from vl_lightning.options import Source
+from vl_lightning.errors import UserError
+from vl_lightning.files import atomic_file
 
 
-def open_text(original: Path, source: Source, cache: Path) -> StoredTable:
-    path, name, folder = unpacked(original, cache), str(original), original.absolute().parent
-    encoding, head = sniff.read_head(path, name)
+def open_text(original: Path, request: Request) -> Table:
+    name = str(original)
+    folder = original.absolute().parent
+    path = _unpacked(original, request.cache)
+    head = sniff.read_head(path, name)
     form = sniff.text_form(path, name, head)
-    fingerprint = fingerprint_of([path], form, source.columns if form == "csv" else None)
-    in_place = form == "jsonl" and encoding.startswith("utf-8") and ("\n" in head or "\r" not in head)
-    rows = partial(_rows, path, name, encoding, form, source.columns)
-    table = StoredTable(name, folder, fingerprint, cache, path if in_place else rows)
-    is_one_object = len(table) == 1 and form in ("json", "jsonl") and head.lstrip().startswith("{")
-    if not is_one_object:
-        require(not source.records, f"`records` is for a JSON object around a list, and {name} is none. Remove it.")
-        return table
-    fingerprint = fingerprint_of([path], name, "unwrapped", source.records, source.columns)
-    return StoredTable(name, image_folder(original), fingerprint, cache, partial(unwrapped_rows, table, source))
+    for_request = fingerprint_of([path], name, request.source, request.use)
+    fingerprint = fingerprint_of([path], form) if form in ("json", "jsonl") else for_request
+    in_place = form == "jsonl" and (b"\n" in head or b"\r" not in head)
+    table = StoredTable(
+        name, folder, fingerprint, request.cache, path if in_place else partial(_rows, path, name, form, request)
+    )
+    is_json = form in ("json", "jsonl")
+    if is_json and len(table) == 1 and head.lstrip().startswith(b"{"):
+        return AnnotatedTable(name, folder, for_request, request, partial(unwrapped_rows, table, path, request))
+    require_no_parts(original, request)
+    if is_json and label_studio.is_task(table.first_record(), name):
+        return AnnotatedTable(
+            name, folder, for_request, request, lambda: picture_rows(label_studio.read(table), request)
+        )
+    return table
 
 
-def _rows(path: Path, name: str, encoding: str, form: str, columns: Mapping[str, str]) -> Rows:
-    # Bytes that are not UTF-8 pass through, so that only their rows are refused.
-    with path.open(encoding=encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "strict") as file:
-        try:
-            if form == "csv":
-                yield from csv_rows(file, name, columns)
-            elif form == "json":
-                yield from json_rows(file, name)
-            else:
-                yield from line_rows(file) if form == "jsonl" else charades_rows(file)
-        except UnicodeError as error:
-            raise UserError(f"{name} starts as {encoding} but is not ({error}). Save it as UTF-8.") from None
+def open_workbook(path: Path, request: Request) -> Table:
+    from vl_lightning.data.containers.workbook import workbook_rows
+
+    fingerprint = fingerprint_of([path], request.source, request.use)
+    return StoredTable(
+        str(path), path.absolute().parent, fingerprint, request.cache, partial(workbook_rows, path, request)
+    )
+
+
+def _rows(path: Path, name: str, form: sniff.Form, request: Request) -> Rows:
+    match form:
+        case "json":
+            return streams.json_rows(text_of(path.read_bytes(), name), name)
+        case "jsonl":
+            return streams.line_rows(lines_of(path, name))
+        case "csv":
+            return csv_rows(lines_of(path, name), name, request)
+        case "charades":
+            return streams.charades_rows(lines_of(path, name))
+        case "texts" | "list":
+            return streams.text_rows(lines_of(path, name), request)
+
+
+def _unpacked(path: Path, cache: Path) -> Path:
+    """A gzip file's content, written once into the cache. Any other file is itself."""
+    if path.suffix.lower() != ".gz":
+        return path
+    plain = cache.absolute() / "tables" / f"{fingerprint_of([path])}-plain{Path(path.stem).suffix}"
+    if plain.exists():
+        return plain
+    try:
+        with atomic_file(plain) as draft, path.open("rb") as packed, gzip.open(packed) as file, draft.open("wb") as out:
+            while block := file.read(1 << 20):
+                out.write(block)
+                limits.check_unpacked(out.tell(), packed.tell(), str(path))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is damaged or cut short ({error}). Write or download it again.") from None
+    return plain
