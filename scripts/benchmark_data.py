@@ -1,18 +1,22 @@
 """Measures the data index and video loading, each in a fresh process. Exits with 1 if a target is missed.
 
     python scripts/benchmark_data.py [--rows 1000000] [--model FOLDER]
+    python scripts/benchmark_data.py --rank-memory [ROWS ...]
 
 Every row names an image path of its own. The files are hard links, so they need little disk and are read from memory.
+--rank-memory measures only what a rank holds for itself, on an index of random entries: 400 bytes of disk a row.
 """
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import resource
 import sys
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
@@ -109,6 +113,75 @@ def load_videos(model: str, path: Path, loads: int) -> tuple[float, int]:
     return (readings[1][0] - readings[0][0]) / 1e6, readings[1][1] - readings[0][1]
 
 
+def make_index(root: Path, rows: int) -> None:
+    """Two files of image rows, with four rows to an image."""
+    import numpy as np
+
+    from vl_lightning.data.mapped import blocks
+    from vl_lightning.data.scanning import COLUMNS, ORIGINS
+
+    random = np.random.default_rng(0)
+    for name in "ab":
+        with (root / f"{name}.rows").open("wb") as rows_file, (root / f"{name}.origins").open("wb") as origins_file:
+            for block in blocks(rows // 2):
+                table = np.zeros(block.stop - block.start, COLUMNS)
+                images = random.integers(1, 2**64, len(table), np.uint64).repeat(4)[: len(table)]
+                table["tokens"] = table["longest"] = random.integers(300, 900, len(table))
+                table["labels"] = 20
+                table["modality"] = 1
+                table["media_key"] = table["prefix_key"] = table["media_content"] = images
+                table.tofile(rows_file)
+                np.rec.fromarrays([np.arange(block.start, block.stop), images], ORIGINS).tofile(origins_file)
+    start_a_rank(root, rows)
+
+
+def start_a_rank(root: Path, rows: int) -> tuple[float, float]:
+    """MB from the index to the first pack: what stays of memory that no file backs, and the peak of allocations.
+
+    One row in 10,000 is bad, a source has a weight, and 1% is held out. The first caller writes what all share.
+    """
+    import psutil
+
+    from vl_lightning.batching.sampler import GroupBatchSampler
+    from vl_lightning.data.dataset import Dataset, IndexedFile
+    from vl_lightning.data.index import Index
+    from vl_lightning.data.scanning import Findings
+    from vl_lightning.pack import Problem
+
+    def private() -> int:
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    before = private()
+    tracemalloc.start()
+    source: Any = range(rows // 2)  # only its length is asked for
+    problems = {number: Problem(f"line {number}", "missing file", "", "") for number in source[::10_000]}
+    files = [
+        IndexedFile(
+            name, weight, None, source, Index(root / f"{name}.rows", root / f"{name}.origins", Findings(problems))
+        )
+        for name, weight in (("a", 1.0), ("b", 0.9))
+    ]
+    train, held = Dataset(files, 8192).split(0.01)
+    assert train.fingerprint != held.fingerprint
+    sampler = GroupBatchSampler(train.columns, 32, types=train.types, weights=train.weights, world_size=8)
+    sampler.fit_accumulation(math.inf)
+    packs = iter(sampler)
+    next(packs)
+    return (private() - before) / 1e6, tracemalloc.get_traced_memory()[1] / 1e6
+
+
+def report_rank_memory(counts: list[int]) -> None:
+    print("| Rows | The index | A rank's private memory | Its peak allocations |\n|---|---|---|---|")
+    for rows in counts:
+        with tempfile.TemporaryDirectory() as folder:
+            root = Path(folder)
+            in_fresh_process(make_index, root, rows)
+            held, peak = in_fresh_process(start_a_rank, root, rows)
+            index = sum(path.stat().st_size for path in root.glob("[ab].*")) / 1e6
+        print(f"| {rows:,} | {index:,.0f} MB | {held:,.0f} MB | {peak:,.0f} MB |")
+
+
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
@@ -120,7 +193,11 @@ def main() -> None:
     parser.add_argument("--coco-images", type=int, default=100_000, help="Likewise, in COCO files; at most --rows.")
     parser.add_argument("--video-loads", type=int, default=1000)
     parser.add_argument("--model", help="Take this model's processor. Default: Qwen3-VL's, with a byte vocabulary.")
+    parser.add_argument("--rank-memory", type=int, nargs="*", metavar="ROWS", help="Default: 1 and 10 million.")
     options = parser.parse_args()
+    if options.rank_memory is not None:
+        report_rank_memory(options.rank_memory or [1_000_000, 10_000_000])
+        return
     if min(options.rows, options.coco_images) < 10:
         parser.error("--rows and --coco-images must be 10 or more")
     with tempfile.TemporaryDirectory() as folder:

@@ -36,6 +36,12 @@ def cases(count=60):
         )
 
 
+def even_rows(count, tokens=5):
+    rows = np.zeros(count, COLUMNS)
+    rows["tokens"] = rows["labels"] = tokens
+    return rows
+
+
 def steps(rows, options, world_size=1, accumulation=1, epoch=0, first_step=0, fit=None):
     """For each step, the packs of all ranks."""
     ranks = []
@@ -77,7 +83,7 @@ def test_every_row_comes_once_in_steps_that_ranks_and_accumulation_do_not_change
 
 def test_the_order_depends_on_seed_and_epoch_only_when_shuffled():
     def order(epoch=0, **options):
-        return [members(packs) for packs in steps([5] * 40, {"global_batch_size": 8} | options, epoch=epoch)]
+        return [members(packs) for packs in steps(even_rows(40), {"global_batch_size": 8} | options, epoch=epoch)]
 
     assert order() == order() != order(seed=1) and order() != order(epoch=1)
     assert order(3, shuffle=False, seed=1) == np.arange(40).reshape(5, 8).tolist()
@@ -87,7 +93,7 @@ def test_weights_repeat_rows_and_rotate_through_fractions():
     weights = np.repeat([2, 0.25, 1.5], 8)
     for _, _, options in cases(10):
         options |= {"types": np.repeat(["a", "b", "a"], 8), "weights": weights}
-        epochs = [members(map(members, steps([5] * 24, options, epoch=epoch))) for epoch in range(4)]
+        epochs = [members(map(members, steps(even_rows(24), options, epoch=epoch))) for epoch in range(4)]
         for epoch in epochs:
             assert np.bincount(epoch, minlength=24).reshape(3, 8).sum(axis=1).tolist() == [16, 2, 12]
         assert np.bincount(members(epochs)).tolist() == (4 * weights).tolist()
@@ -115,7 +121,7 @@ def test_packs_fit_once_the_accumulation_is_fitted(epochs):
 
 
 def test_the_accumulation_is_no_higher_than_needed():
-    sampler = GroupBatchSampler([100] * 64, 32, max_pack_tokens=400, world_size=2)
+    sampler = GroupBatchSampler(even_rows(64, 100), 32, max_pack_tokens=400, world_size=2)
     sampler.fit_accumulation(1)
     assert sampler.accumulation == 4 and {len(pack) for pack in sampler} == {4}
 
@@ -138,7 +144,9 @@ def test_evaluation_packs_cover_each_row_once(padded):
             assert (len(pack) * rows["tokens"][pack].max() if padded else cost(rows, pack)) <= limit
 
 
-@pytest.mark.parametrize("options", [{"types": ["a"]}, {"weights": [1]}, {"rank": 1}, {"global_batch_size": 0}])
+@pytest.mark.parametrize(
+    "options", [{"types": ["a"]}, {"weights": [1]}, {"rank": 1}, {"rows": [5, 5]}, {"global_batch_size": 0}]
+)
 def test_wrong_arguments_are_refused(options):
     with pytest.raises(UserError, match="The sampler"):
-        GroupBatchSampler([5, 5], **{"global_batch_size": 2} | options)
+        GroupBatchSampler(**{"rows": even_rows(2), "global_batch_size": 2} | options)

@@ -7,7 +7,8 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from vl_lightning.batching.plan import StepPlan
-from vl_lightning.data.index import COLUMNS
+from vl_lightning.data.mapped import blocks
+from vl_lightning.data.scanning import COLUMNS
 from vl_lightning.errors import require
 from vl_lightning.pack import StepTotals
 
@@ -30,7 +31,10 @@ class Splitter:
     def __init__(
         self, columns: np.ndarray, max_tokens: int, world_size: int, share_prefixes: bool, prefix_cost: float = 0.0
     ) -> None:
-        self.columns, self.max_tokens, self.world_size, self.share = columns, max_tokens, world_size, share_prefixes
+        self.columns = np.asarray(columns)
+        self.max_tokens = max_tokens
+        self.world_size = world_size
+        self.share = share_prefixes
         self.prefix_cost = prefix_cost
 
     def split(self, rows: np.ndarray, count: int) -> list[tuple[int, list[int]]]:
@@ -77,7 +81,7 @@ class GroupBatchSampler(Sampler[list[int]]):
     """Yields this rank's packs, `accumulation` of them for each optimizer step. A pack may be empty.
 
     Args:
-        rows: Each row's length in tokens, or the index's table of rows.
+        rows: The index's table of rows, as `VLDataModule.planned_rows` gives it.
         global_batch_size: Rows in a step, over all ranks.
         types: Each row's data type.
         weights: How often each row comes in an epoch.
@@ -89,7 +93,7 @@ class GroupBatchSampler(Sampler[list[int]]):
 
     def __init__(
         self,
-        rows: Sequence[int] | np.ndarray,
+        rows: np.ndarray,
         global_batch_size: int,
         *,
         types: Sequence[int | str] | np.ndarray | None = None,
@@ -108,18 +112,16 @@ class GroupBatchSampler(Sampler[list[int]]):
         repeats: int = 1,
     ) -> None:
         columns = np.asarray(rows)
+        require(columns.dtype == COLUMNS, "The sampler takes a table of rows, as from data.planned_rows('train').")
         require(len(columns) and global_batch_size > 0, "The sampler needs rows, and a global_batch_size above 0.")
         require(
             all(values is None or len(values) == len(columns) for values in (types, weights)),
             "The sampler's types and weights need one entry for each row.",
         )
         require(0 <= rank < world_size and accumulation > 0, "The sampler needs a rank below world_size, and a pack.")
-        if columns.dtype != COLUMNS:
-            columns = np.zeros(len(rows), COLUMNS)
-            columns["tokens"] = columns["labels"] = rows
         self.plan = StepPlan(
-            np.zeros(len(columns), int) if types is None else np.unique(types, return_inverse=True)[1],
-            np.ones(len(columns)) if weights is None else np.asarray(weights),
+            np.broadcast_to(0, len(columns)) if types is None else np.asarray(types),
+            np.broadcast_to(1.0, len(columns)) if weights is None else np.asarray(weights),
             columns["media_key"],
             global_batch_size,
             shuffle,
@@ -129,12 +131,16 @@ class GroupBatchSampler(Sampler[list[int]]):
             repeats,
         )
         self.splitter = Splitter(columns, max_pack_tokens, world_size, share_prefixes, prefix_cost)
-        self.rank, self.world_size, self.accumulation, self.heads = rank, world_size, accumulation, heads
+        self.rank = rank
+        self.world_size = world_size
+        self.accumulation = accumulation
+        self.heads = heads
         self._worst_step: Splitter | None = None
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int, first_step: int = 0) -> None:
-        self.epoch, self.first_step = epoch, first_step
+        self.epoch = epoch
+        self.first_step = first_step
 
     def __len__(self) -> int:
         return self.plan.steps_per_epoch * self.accumulation
@@ -143,7 +149,7 @@ class GroupBatchSampler(Sampler[list[int]]):
         for rows in self.plan.steps(self.epoch)[self.first_step :]:
             packs = self._split(rows)
             # Neighbours in this order weigh about the same, so ranks wait little for each other.
-            for pack in _own_packs(packs, self.splitter.totals(rows, self.heads), self.rank, self.world_size):
+            for pack in _packs_of_rank(packs, self.splitter.totals(rows, self.heads), self.rank, self.world_size):
                 pack.epoch = self.epoch
                 yield pack
 
@@ -152,8 +158,9 @@ class GroupBatchSampler(Sampler[list[int]]):
         tokens = self.splitter.columns["tokens"]
         if epochs > max(1, _ROWS_TO_SCAN // len(tokens)) or epochs > 10_000:
             # Too many steps to go through: size for the worst one that could come.
-            size, repeats = self.plan.global_batch_size, int(np.ceil(self.plan.weights.max()))
-            longest = np.repeat(np.argsort(-tokens)[:size], repeats)[:size]
+            size = self.plan.global_batch_size
+            repeats = int(np.ceil(self.plan.weights.max()))
+            longest = np.repeat(_largest(tokens, size), repeats)[:size]
             self._worst_step = Splitter(
                 self.splitter.columns[longest], self.splitter.max_tokens, self.world_size, False
             )
@@ -181,7 +188,8 @@ class GroupBatchSampler(Sampler[list[int]]):
 
 def evaluation_packs(splitter: Splitter, window: int, rank: int, padded: bool, heads: int = 0) -> list[PackRows]:
     """Every row once, in order up to `window`, in as many packs on every rank. `padded`: for generating so."""
-    tokens, world_size = splitter.columns["tokens"], splitter.world_size
+    tokens = splitter.columns["tokens"]
+    world_size = splitter.world_size
     if padded:
         splitter = Splitter(splitter.columns, splitter.max_tokens, world_size, share_prefixes=False)
     plan: list[PackRows] = []
@@ -194,11 +202,19 @@ def evaluation_packs(splitter: Splitter, window: int, rank: int, padded: bool, h
             if splitter.fits(sizes):
                 break
             each_rank += 1 + each_rank // 8
-        plan += _own_packs(packs, splitter.totals(rows, heads), rank, world_size)
+        plan += _packs_of_rank(packs, splitter.totals(rows, heads), rank, world_size)
     return plan
 
 
-def _own_packs(packs: list[tuple[int, list[int]]], step: StepTotals, rank: int, world_size: int) -> Iterator[PackRows]:
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """The places of so many, the largest first."""
+    candidates = np.concatenate([block.start + np.argsort(-values[block])[:count] for block in blocks(len(values))])
+    return candidates[np.argsort(-values[candidates])[:count]]
+
+
+def _packs_of_rank(
+    packs: list[tuple[int, list[int]]], step: StepTotals, rank: int, world_size: int
+) -> Iterator[PackRows]:
     for _, rows in packs[rank::world_size]:
         pack = PackRows(sorted(rows))
         pack.step = step

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -14,7 +13,8 @@ from numpy.typing import DTypeLike
 from vl_lightning.data import mapped
 from vl_lightning.data.encoding import ChatSource
 from vl_lightning.data.holdout import held_out
-from vl_lightning.data.index import Index
+from vl_lightning.data.index import Index, joined
+from vl_lightning.data.mapped import among, in_blocks
 from vl_lightning.data.media import download
 from vl_lightning.data.media.identity import remembering_in
 from vl_lightning.data.sample import Sample, SampleSource
@@ -49,7 +49,7 @@ class Dataset:
         """
         self.files = files
         self._starts = np.cumsum([0] + [len(file.source) for file in files])
-        self._all_columns, self._all_origins = _joined(files, self._starts)
+        self._all_columns, self._all_origins = joined([file.index for file in files], self._starts)
         self._table = mapped.path_of(self._all_columns)
         self._choice: list[object] = [self._starts.tolist()]
         """All that decides which of that table's rows these are."""
@@ -117,7 +117,7 @@ class Dataset:
         places = [self.type_names.index(file.type) if file.type else -1 for file in self.files]
 
         def types() -> Iterator[np.ndarray]:
-            for named, modality in zip(self._per_row(places), _in_blocks(self.columns["modality"]), strict=True):
+            for named, modality in zip(self._per_row(places), in_blocks(self.columns["modality"]), strict=True):
                 yield np.where(named < 0, modality, named)
 
         return self._derived(["types", places], np.int32, types)
@@ -131,26 +131,23 @@ class Dataset:
     def fingerprint(self) -> str:
         """Of what the rows hold and how they are mixed, wherever their files lie."""
         typed = ((self.columns["content"], np.uint64), (self.weights, float), (self.types, np.int64))
-        return _digest(block.astype(dtype) for array, dtype in typed for block in _in_blocks(array))
+        return _digest(block.astype(dtype) for array, dtype in typed for block in in_blocks(array))
 
     @property
     def media_fingerprint(self) -> str:
-        return _digest(_in_blocks(self.columns["media_content"]))
+        return _digest(in_blocks(self.columns["media_content"]))
 
     @property
     def repeats_media(self) -> bool:
         """Whether two rows show the same media."""
-        keys = self.columns["media_key"]
-        keys = keys[keys != 0]
-        keys.sort()
-        return bool((keys[1:] == keys[:-1]).any())
+        return bool(len(mapped.recurring(self.columns["media_key"])))
 
     def origins(self) -> np.ndarray:
         """An entry for each file that a row shows, under the row's number here."""
 
         def renumbered() -> Iterator[np.ndarray]:
-            for block in _in_blocks(self._all_origins):
-                origins = block[_among(block["row"], self.input_rows)]
+            for block in in_blocks(self._all_origins):
+                origins = block[among(block["row"], self.input_rows)]
                 origins["row"] = np.searchsorted(self.input_rows, origins["row"])
                 yield origins
 
@@ -167,15 +164,15 @@ class Dataset:
     def seen_rows(self, seen: np.ndarray) -> np.ndarray:
         """The numbers of the rows that have one of the sorted keys `seen`. `where` names each."""
         origins = self.origins()
-        is_seen = (self.columns["media_key"] == 0) & _among(self.columns["question"], seen)
-        is_seen[origins["row"][_among(origins["content"], seen)]] = True
+        is_seen = (self.columns["media_key"] == 0) & among(self.columns["question"], seen)
+        is_seen[origins["row"][among(origins["content"], seen)]] = True
         return np.flatnonzero(is_seen)
 
     def repeats_of(self, other: "Dataset") -> tuple[int, int]:
         """How many of these rows ask what one of `other` asks about the same media, and how many show its media."""
         origins = self.origins()
-        showing = origins["row"][_among(origins["content"], np.sort(other.origins()["content"]))]
-        return int(_among(self.columns["question"], np.sort(other.columns["question"])).sum()), len(np.unique(showing))
+        showing = origins["row"][among(origins["content"], np.sort(other.origins()["content"]))]
+        return int(among(self.columns["question"], np.sort(other.columns["question"])).sum()), len(np.unique(showing))
 
     def split(
         self, fraction: float, held: InputRows | None = None, seen: np.ndarray | None = None
@@ -194,7 +191,7 @@ class Dataset:
             is_seen = np.zeros(len(self), bool)
             is_seen[self.seen_rows(seen_keys)] = True
             if held_rows is not None:
-                return [_among(self.input_rows, held_rows) & ~is_seen]
+                return [among(self.input_rows, held_rows) & ~is_seen]
             return [held_out(self.columns, self.origins(), fraction, is_seen)] if len(self) else []
 
         choice = [fraction, held_rows is not None and _digest([held_rows]), _digest([seen_keys])]
@@ -217,6 +214,14 @@ class Dataset:
         validation.notes = Counter()
         validation.unused = {}
         return training, validation
+
+    def without(self, mask: np.ndarray, note: str) -> "Dataset":
+        """Leaves out the rows that `mask` marks, and counts them under `note`."""
+        if not mask.any():
+            return self
+        subset = self._subset(_digest([mask]), lambda block: ~mask[block])
+        subset.notes = self.notes + Counter({note: int(np.count_nonzero(mask))})
+        return subset
 
     def _keep_to(self, unfetched: InputRows) -> None:
         for row, problem in list(self.problems.items()):
@@ -245,7 +250,7 @@ class Dataset:
     def _rows_but(self, bad_rows: np.ndarray) -> Iterator[np.ndarray]:
         for block in mapped.blocks(self.input_count):
             rows = np.arange(block.start, block.stop)
-            yield rows[~_among(rows, bad_rows)]
+            yield rows[~among(rows, bad_rows)]
 
     def _subset(self, choice: object, mask_of: Callable[[slice], np.ndarray]) -> "Dataset":
         subset = copy.copy(self)
@@ -257,7 +262,7 @@ class Dataset:
         return subset
 
     def _chosen_columns(self) -> np.ndarray:
-        return self._derived("columns", COLUMNS, lambda: map(self._all_columns.take, _in_blocks(self.input_rows)))
+        return self._derived("columns", COLUMNS, lambda: map(self._all_columns.take, in_blocks(self.input_rows)))
 
     def _derived(self, facts: object, dtype: DTypeLike, make: mapped.Blocks) -> np.ndarray:
         return mapped.derived(self._table, [self._choice, facts], dtype, make)
@@ -272,40 +277,7 @@ class Dataset:
 
     def _per_row(self, per_file: list[int] | list[float]) -> Iterator[np.ndarray]:
         values = np.array(per_file)
-        return (values[np.searchsorted(self._starts, rows, side="right") - 1] for rows in _in_blocks(self.input_rows))
-
-
-def _joined(files: list[IndexedFile], starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows and the origins of all files, end to end."""
-    indexes = [file.index for file in files]
-    if len(indexes) == 1:
-        return indexes[0].rows, indexes[0].origins
-
-    def rows() -> Iterator[np.ndarray]:
-        return (block for index in indexes for block in _in_blocks(index.rows))
-
-    def origins() -> Iterator[np.ndarray]:
-        for start, index in zip(starts, indexes, strict=False):
-            for block in map(np.array, _in_blocks(index.origins)):
-                block["row"] += start
-                yield block
-
-    first: Path | None = indexes[0].rows_path if starts[-1] >= mapped.WORTH_SHARING else None
-    names = [[index.rows_path.name, index.origins_path.name] for index in indexes]
-    return (
-        mapped.derived(first, ["rows", names], COLUMNS, rows),
-        mapped.derived(first, ["origins", names], ORIGINS, origins),
-    )
-
-
-def _in_blocks(table: np.ndarray) -> Iterator[np.ndarray]:
-    return (table[block] for block in mapped.blocks(len(table)))
-
-
-def _among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
-    if not len(ascending):
-        return np.zeros(len(values), bool)
-    return ascending.take(np.searchsorted(ascending, values), mode="clip") == values
+        return (values[np.searchsorted(self._starts, rows, side="right") - 1] for rows in in_blocks(self.input_rows))
 
 
 def _digest(arrays: Iterable[np.ndarray]) -> str:

@@ -18,8 +18,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from vl_lightning.data import mapped
 from vl_lightning.data.frontend import Frontend
-from vl_lightning.data.mapped import open_table
 from vl_lightning.data.media import download
 from vl_lightning.data.media.identity import stamp_of
 from vl_lightning.data.parallel import in_chunks
@@ -28,7 +28,7 @@ from vl_lightning.data.scanning import COLUMNS, ORIGINS, Chunk, Findings, Scanne
 from vl_lightning.files import atomic_file, code_digest, digest, file_digest, locked, naming
 from vl_lightning.pack import Problem
 
-__all__ = ["COLUMNS", "Index", "load_index", "problem_of"]
+__all__ = ["COLUMNS", "Index", "joined", "load_index", "problem_of"]
 Span = tuple[int, int]
 
 
@@ -42,11 +42,11 @@ class Index:
 
     @property
     def rows(self) -> np.ndarray:
-        return open_table(self.rows_path, COLUMNS)
+        return mapped.open_table(self.rows_path, COLUMNS)
 
     @property
     def origins(self) -> np.ndarray:
-        return open_table(self.origins_path, ORIGINS)
+        return mapped.open_table(self.origins_path, ORIGINS)
 
     @property
     def cache(self) -> Path:
@@ -73,6 +73,26 @@ def load_index(source: SampleSource, frontend: Frontend, heads: list[str], cache
             return index
         with atomic_file(path) as draft, draft.open("wb") as lines:
             return _build(folder, record.renewed_chunks(), lines)
+
+
+def joined(indexes: list[Index], starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Their rows and their origins, end to end. `starts` are the numbers of their first rows, then the count of all."""
+    if len(indexes) == 1:
+        return indexes[0].rows, indexes[0].origins
+
+    def rows() -> Iterator[np.ndarray]:
+        return (block for index in indexes for block in mapped.in_blocks(index.rows))
+
+    def origins() -> Iterator[np.ndarray]:
+        for start, index in zip(starts, indexes, strict=False):
+            for block in map(np.array, mapped.in_blocks(index.origins)):
+                block["row"] += start
+                yield block
+
+    first = indexes[0].rows_path if starts[-1] >= mapped.WORTH_SHARING else None
+    names = [[index.rows_path.name, index.origins_path.name] for index in indexes]
+    all_rows = mapped.derived(first, ["rows", names], COLUMNS, rows)
+    return all_rows, mapped.derived(first, ["origins", names], ORIGINS, origins)
 
 
 def _all_chunks(scanner: Scanner) -> Iterator[Chunk]:

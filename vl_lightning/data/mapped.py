@@ -24,6 +24,24 @@ def blocks(count: int) -> Iterator[slice]:
     return (slice(start, min(start + _BLOCK, count)) for start in range(0, count, _BLOCK))
 
 
+def in_blocks(table: np.ndarray) -> Iterator[np.ndarray]:
+    return (table[block] for block in blocks(len(table)))
+
+
+def among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    """Like np.isin, which would copy `ascending` and sort it."""
+    if not len(ascending):
+        return np.zeros(len(values), bool)
+    return ascending.take(np.searchsorted(ascending, values), mode="clip") == values
+
+
+def recurring(keys: np.ndarray) -> np.ndarray:
+    """Those other than 0 that occur more than once, ascending."""
+    keys = keys[keys != 0]
+    keys.sort()
+    return np.unique(keys[1:][keys[1:] == keys[:-1]])
+
+
 def open_table(path: Path, dtype: DTypeLike) -> np.ndarray:
     if path.stat().st_size < WORTH_SHARING * np.dtype(dtype).itemsize:
         return np.fromfile(path, dtype)
