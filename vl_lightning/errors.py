@@ -1,8 +1,8 @@
 """Errors that the user can fix. The CLI prints them without a traceback."""
 
 import difflib
+import pkgutil
 from collections.abc import Iterable
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,10 +16,16 @@ class RowError(UserError):
 
     def __init__(self, kind: str, detail: str, remedy: str) -> None:
         super().__init__(kind, detail, remedy)
-        self.kind, self.detail, self.remedy = kind, detail, remedy
+        self.kind = kind
+        self.detail = detail
+        self.remedy = remedy
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.detail}. {self.remedy}"
+
+
+class StopWithCheckpoint(UserError):
+    """Raised on all ranks at once, between two steps. The run saves a checkpoint before it ends."""
 
 
 def require(condition: object, message: str) -> None:
@@ -47,10 +53,13 @@ def require_extra(package: str, needed_for: str) -> None:
 
 
 def import_class(path: str, key: str) -> Any:
-    """The class at a dotted path that the user gave under `key`."""
-    module, _, name = path.rpartition(".")
+    """The object that the user named under `key`, as package.module.Class or package.module:Class."""
     try:
-        return getattr(import_module(module), name)
+        try:
+            return pkgutil.resolve_name(path)
+        except AttributeError:
+            # Only with a colon does the error say why a module could not be imported.
+            return pkgutil.resolve_name(path if ":" in path else ":".join(path.rsplit(".", 1)))
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise UserError(
             f"{key}: cannot import {path!r} ({error}). Give package.module.Class, importable from PYTHONPATH."

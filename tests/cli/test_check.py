@@ -55,6 +55,20 @@ def test_every_problem_is_listed_by_kind_with_its_line_and_remedy(check, tmp_pat
     assert "  t.jsonl:2: " in out and "invalid JSON (1 row)\n  v.jsonl:2: " in out
 
 
+def test_one_cause_takes_a_few_lines_and_hides_no_other_remedy(check, tmp_path):
+    rows = [chat("?", "A", scan=f"{number}.png") for number in range(200)] + [chat("?", "A", photo_id="a.png")]
+    code, out, _ = check("--data.train", write_rows(tmp_path / "t.jsonl", rows))
+    assert code == 1 and len(out.splitlines()) < 15
+    assert all(text in out for text in ("(201 rows)", "... and 196 more", "t.jsonl:201: ", "{image: photo_id}"))
+
+
+@pytest.mark.parametrize("flag", ["--config", "--data"])
+def test_a_yaml_syntax_error_names_its_file_and_line(flag, check, tmp_path):
+    (tmp_path / "my.yaml").write_text("data:\n  train: t.jsonl\n  prompt: Question: {question}\n")
+    code, _, err = check(flag, "my.yaml")
+    assert code == 1 and err.startswith("error: my.yaml:3: invalid YAML") and err.count("\n") == 1
+
+
 def test_a_source_that_cannot_be_opened_hides_no_earlier_problem(check, tmp_path):
     code, out, err = check("--data.train", write_rows(tmp_path / "t.jsonl", [chat("?")]), "--data.val", "gone.jsonl")
     assert code == 1 and "nothing to learn (1 row)" in out and err.startswith("error: ") and "gone.jsonl" in err

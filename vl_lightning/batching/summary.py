@@ -76,18 +76,23 @@ def histogram(stats: dict[str, Any]) -> str:
     )
 
 
-def problem_list(problems: Iterable[Problem], most: int | None = None) -> str:
-    """Grouped by kind, with at most `most` rows of each."""
+def problem_list(problems: Iterable[Problem], most: int = 5) -> str:
+    """Grouped by kind, with at most `most` rows of each. Rows that need different remedies are shown first."""
     kinds: dict[str, list[Problem]] = defaultdict(list)
     for problem in problems:
         kinds[problem.kind].append(problem)
     lines = []
     for kind, members in kinds.items():
+        firsts: dict[str, int] = {}
+        for place, problem in enumerate(members):
+            firsts.setdefault(problem.remedy, place)
+        places = list(dict.fromkeys([*firsts.values(), *range(min(most, len(members)))]))[:most]
+        shown = [members[place] for place in sorted(places)]
         lines.append(f"{kind} ({len(members):,} {'row' if len(members) == 1 else 'rows'})")
-        lines += [f"  {problem.where}: {problem.detail}" for problem in members[:most]]
-        if most and len(members) > most:
-            lines.append(f"  ... and {len(members) - most:,} more; `vl-lightning check` lists them all")
-        lines += [f"  Remedy: {remedy}" for remedy in list(dict.fromkeys(item.remedy for item in members[:most]))[:3]]
+        lines += [f"  {problem.where}: {problem.detail}" for problem in shown]
+        if len(members) > most:
+            lines.append(f"  ... and {len(members) - most:,} more")
+        lines += [f"  Remedy: {remedy}" for remedy in dict.fromkeys(problem.remedy for problem in shown)]
     return printable("\n".join(lines))
 
 

@@ -9,14 +9,15 @@ import yaml
 
 from vl_lightning.errors import UserError, import_class, require
 
-_CLASS_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)+")
+_CLASS_PATH = re.compile(r"[A-Za-z_]\w*([.:]\w+)+")
 
 
 def flattened(arguments: list[str], ours: dict[str, type]) -> tuple[list[str], dict[str, type]]:
     """Lightning's `SECTION: {class_path, init_args}` becomes `SECTION_class` and plain keys. `ours` is by section."""
     paths: dict[str, Any] = {}
     result: list[str] = []
-    remaining, sections = iter(arguments), "|".join(ours)
+    remaining = iter(arguments)
+    sections = "|".join(ours)
     for item in remaining:
         flag, has_value, value = item.partition("=")
         named = re.fullmatch(rf"--({sections})(\.class_path|_class)?", flag)
@@ -27,7 +28,10 @@ def flattened(arguments: list[str], ours: dict[str, type]) -> tuple[list[str], d
         if not named:
             value = _flat_config(value, list(ours), paths)
         elif named[2] or _CLASS_PATH.fullmatch(value) and not Path(value).exists():
-            flag, paths[named[1]] = f"--{named[1]}_class", value
+            flag = f"--{named[1]}_class"
+            paths[named[1]] = value
+        else:
+            _loaded(value)  # a section's own file
         result += [flag, value]
     classes = ours | {section: import_class(str(path), f"{section}.class_path") for section, path in paths.items()}
     for section, kind in classes.items():
@@ -36,12 +40,26 @@ def flattened(arguments: list[str], ours: dict[str, type]) -> tuple[list[str], d
     return result, classes
 
 
+def _loaded(given: str) -> Any:
+    """Refuses a syntax error, whose file the parser would not name. None for other faults, which it does explain."""
+    is_text = given.lstrip().startswith("{")
+    name = "The config on the command line" if is_text else given
+    try:
+        return yaml.safe_load(given if is_text else Path(given).read_bytes())
+    except (OSError, ValueError, RecursionError, yaml.constructor.ConstructorError):
+        return None
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"{name} is no YAML text ({error.reason}). Save it as UTF-8.") from error
+    except yaml.MarkedYAMLError as error:
+        place = f"{name}:{error.problem_mark.line + 1}" if error.problem_mark else name
+        opened = f", {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+        remedy = "Indent with spaces, close each bracket, and put text that holds `: ` or `{` in quotes."
+        raise UserError(f"{place}: invalid YAML: {error.problem}{opened}. {remedy}") from error
+
+
 def _flat_config(given: str, sections: list[str], paths: dict[str, Any]) -> str:
     """`given` is a file or JSON text. It stays as it is unless it has a class_path."""
-    try:
-        config = yaml.safe_load(given if given.lstrip().startswith("{") else Path(given).read_bytes())
-    except (OSError, ValueError, RecursionError, yaml.YAMLError):
-        return given  # the parser says what is wrong with it
+    config = _loaded(given)
     if not isinstance(config, dict):
         return given
     nested = [name for name in sections if isinstance(config.get(name), dict) and "class_path" in config[name]]

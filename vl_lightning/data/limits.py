@@ -4,10 +4,18 @@ import json
 import reprlib
 from typing import Any
 
+from vl_lightning.data.urls import without_signatures
 from vl_lightning.errors import RowError, require
 
 MAX_ROW_BYTES = 128 << 20
 MAX_NESTING = 64
+MAX_TEXT = 2_000_000  # characters in a row
+MAX_TURNS = 10_000
+MAX_MEDIA = 2_000
+MAX_BOXES = 10_000
+MAX_MEDIA_TOKENS = 8_000_000
+MAX_RESIZED_PIXELS = 64_000_000
+MAX_RESIZED_SIDE = 65_536
 MAX_UNPACKED_BYTES = 64 << 30
 MAX_UNPACKED_RATIO = 200
 ALWAYS_UNPACKED_BYTES = 64 << 20
@@ -18,8 +26,24 @@ MAX_DOWNLOAD_BYTES = 512 << 20
 MAX_SILENT_SECONDS = 30.0
 MAX_DOWNLOAD_SECONDS = 600.0
 
-_BRIEF = reprlib.Repr()
-_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 2, 80, 80
+
+class _Brief(reprlib.Repr):
+    def repr_str(self, text: str, level: int) -> str:
+        shown = text if len(text) < 10_000 else f"{text[:5000]} ..."
+        return super().repr_str(without_signatures(shown), level)
+
+    def repr_instance(self, value: Any, level: int) -> str:
+        """Our own kinds of dict are shortened like any other."""
+        return (
+            self.repr_dict(dict(value.items()), level)
+            if isinstance(value, dict)
+            else super().repr_instance(value, level)
+        )
+
+
+_BRIEF = _Brief()
+_BRIEF.maxlevel = 2
+_BRIEF.maxstring = _BRIEF.maxother = 80
 
 
 def brief(value: Any) -> str:
@@ -34,6 +58,18 @@ def check_row_size(size: int) -> None:
             f"it has {size:,} bytes and the limit is {MAX_ROW_BYTES:,}",
             "Keep media in files of their own and give their paths.",
         )
+
+
+def check_count(count: int, limit: int, things: str) -> None:
+    """Of what one row holds."""
+    if count > limit:
+        raise RowError(f"too many {things}", f"the row has {count:,} and the limit is {limit:,}", "Split the row.")
+
+
+def check_text(length: int) -> None:
+    if length > MAX_TEXT:
+        detail = f"the row's text has {length:,} characters and the limit is {MAX_TEXT:,}"
+        raise RowError("text too long", detail, "Shorten it, or split the row.")
 
 
 def check_unpacked(size: int, packed: int, name: str) -> None:
