@@ -36,3 +36,18 @@ def test_limits_are_picked_named_and_saved_with_the_adapter(models, large, tmp_p
 def test_a_limit_of_the_users_stays_and_the_row_is_refused(models, large, tmp_path):
     with pytest.raises(UserError, match=r"rows\.jsonl:1"):
         fit(models(), large, tmp_path / "run", data={"max_length": 80, "max_pixels": 256 * 256})
+
+
+def fitted(base, rows, folder, **options):
+    data = VLDataModule(write_rows(folder / "rows.jsonl", rows), max_length=120, on_error="skip", **options)
+    data.attach(VLModule(base), ["train"])
+    dataset = data.dataset("train")
+    grids = {int(row): dataset.sample(number).media[0].grid for number, row in enumerate(dataset.input_rows)}
+    return grids, data
+
+
+def test_a_long_answer_shrinks_no_image(models, tmp_path):
+    write_image(tmp_path / "a.png", 256, 256)
+    rows = [chat("<image>?", answer, images=["a.png"]) for answer in ("a", "b" * 80)]
+    grids, data = fitted(models(), rows, tmp_path)
+    assert (grids, data.dataset("train").problems[1].kind) == ({0: (1, 16, 16)}, "row too long")

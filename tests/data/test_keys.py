@@ -253,8 +253,7 @@ def test_text_beside_an_image_is_the_caption_in_training(models, folder, tmp_pat
     assert assistant.predict(record, max_new_tokens=4)["prediction"] == asked
 
 
-def test_lists_of_answers_say_how_they_were_read(read):
-    assert "each counts as right" in read({"question": "Q", "answer": ["a", "b"]}).notes[0]
+def test_a_list_written_as_text_is_noted(read):
     assert "is learned as written" in read({"question": "Q", "answer": "['a', 'b']"}).notes[0]
 
 

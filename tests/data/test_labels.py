@@ -89,14 +89,25 @@ def test_reasoning_is_learned_without_the_prefilled_opening(name, encode):
         assert_labels_are_trls(data.sample(number), tokenizer, name, row, enable_thinking=True)
 
 
+@pytest.mark.parametrize("name", THINKING)
+def test_an_earlier_turn_is_learned_with_its_reasoning(name, encode):
+    tagged = chat("One?", "<think>\nHm.\n</think>\n\nYes.", "Two?", "No.")
+    apart = chat("One?", "Yes.", "Two?", "No.")
+    apart["messages"][1]["reasoning_content"] = "Hm."
+    data, tokenizer = encode(name, [tagged, apart])
+    for number in range(2):
+        assert labelled_runs(data.sample(number), tokenizer)[0] == "Hm.\n</think>\n\nYes.<|im_end|>\n"
+        theirs = tokenizer.apply_chat_template(apart["messages"], chat_template=template(f"{name}_training"))
+        assert data.sample(number).input_ids.tolist() == theirs["input_ids"]
+
+
 @pytest.mark.parametrize("name", THINKING[:3])
-def test_earlier_turns_are_as_the_models_own_template_rewrites_them(name, encode):
+def test_an_earlier_turn_that_is_not_learned_is_as_the_models_own_template_rewrites_it(name, encode):
     row = chat("One?", "<think>\nHm.\n</think>\n\nYes.", "Two?", "No.")
+    row["messages"][1]["loss"] = False
     data, tokenizer = encode(name, [row])
-    own = tokenizer.apply_chat_template(row["messages"], chat_template=template(name))["input_ids"]
-    assert data.sample(0).input_ids.tolist() == own
-    last = "No.<|im_end|>\n" if name.endswith("nothink") else "</think>\n\nNo.<|im_end|>\n"
-    assert labelled_runs(data.sample(0), tokenizer) == ["Yes.<|im_end|>\n", last]
+    stock = tokenizer.apply_chat_template(row["messages"], chat_template=template(name))["input_ids"]
+    assert data.sample(0).input_ids.tolist() == stock and "Hm." not in tokenizer.decode(stock)
 
 
 def test_turns_have_their_own_loss_and_weight(encode):

@@ -4,6 +4,7 @@ import pickle
 import re
 
 import pytest
+import yaml
 from media_files import numbered_frames, write_image, write_video
 
 from vl_lightning.data.layouts import RowReader
@@ -161,14 +162,28 @@ def test_embedded_files_and_urls():
     assert asked({"image": "https://example.invalid/a"}, allow_urls=True) == (Image("https://example.invalid/a"),)
 
 
-def test_relative_paths_try_media_root_then_the_data_folder_then_the_working_folder(tmp_path, monkeypatch):
-    files = [write_image(tmp_path / place / "sub/é 1.png") for place in ("root", "data", "work")]
+def test_a_relative_path_never_takes_a_stray_file(tmp_path, monkeypatch):
+    root, images, work = (write_image(tmp_path / place / "sub/é 1.png") for place in ("root", "data/images", "work"))
     monkeypatch.chdir(tmp_path / "work")
-    assert asked({"image": files[1].as_uri()}) == (Image(str(files[1])),)
-    for file in [*files, files[0]]:
-        for name in ("sub/é 1.png", "sub\\é 1.png")[: 1 + file.exists()]:
-            assert asked({"image": name}, folder=tmp_path / "data", media_root="../root") == (Image(str(file)),)
-        file.unlink(missing_ok=True)
+
+    def found(name="sub/é 1.png", **source):
+        return asked({"image": name}, folder=tmp_path / "data", **source)[0].source
+
+    assert found(images.as_uri()) == found() == found("sub\\é 1.png") == str(images)
+    assert found(media_root="../root") == str(root)
+    root.unlink()
+    assert found(media_root="../root") == str(images)
+    write_image(tmp_path / "work/images/sub/é 1.png")
+    with pytest.raises(RowError, match="two files of that name"):
+        found(media_root="images")
+    images.unlink()
+    for folder, source in [("data", {}), ("data", {"media_root": "../root"}), ("work", {"media_root": "../root"})]:
+        with pytest.raises(RowError, match="missing file.*The working folder has") as refusal:
+            asked({"image": "sub/é 1.png"}, folder=tmp_path / folder, **source)
+    assert found(**yaml.safe_load(refusal.value.remedy.split("`")[1])) == str(work)
+    monkeypatch.chdir(tmp_path)
+    beside = write_image(tmp_path / "data/b.png")
+    assert found("data/b.png") == str(beside)
 
 
 def test_flat_rows_without_a_question_or_an_answer():
@@ -183,7 +198,8 @@ def test_flat_rows_without_a_question_or_an_answer():
     [
         ({"answers": ["no", "yes", "yes"]}, "yes", ("no", "yes", "yes")),
         ({"answers": [{"answer": "b"}, {"answer": 1}]}, "b", ("b", "1")),
-        ({"answer": ["b", "a", "a", "b"]}, "b", ("b", "a", "a", "b")),
+        ({"answer": ["b", "b"]}, "b", ("b", "b")),
+        ({"answer": [{"question": "Q", "answer": "a"}]}, '[{"question": "Q", "answer": "a"}]', ()),
         ({"answer": "c", "answers": ["a", "b"]}, "c", ("a", "b")),
         ({"answer": 0}, "0", ()),
         ({"answer": [1, 2, 3, 4]}, "[1, 2, 3, 4]", ()),

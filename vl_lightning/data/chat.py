@@ -10,6 +10,7 @@ import numpy as np
 from transformers import ProcessorMixin
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from vl_lightning.data import limits
 from vl_lightning.data.boxes import box_text
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.row import Box, Image, Ref, Turn, Video
@@ -28,7 +29,8 @@ _MEDIA = (Image, Video)
 
 class Chat:
     def __init__(self, processor: ProcessorMixin, frontend: Frontend) -> None:
-        self.tokenizer, self.frontend = processor.tokenizer, frontend
+        self.tokenizer = processor.tokenizer
+        self.frontend = frontend
         self._markers = markers = frontend.markers
         self.template = processor.chat_template or self.tokenizer.chat_template
         require(
@@ -53,7 +55,7 @@ class Chat:
         # What a thinking template writes before the model's first token is never the model's to learn.
         # A turn with reasoning follows the prompt that turns thinking on, whatever the template's default.
         question = [Turn("user", ("x",))]
-        prompts = self._render(question, (), [], True), self._render(question, (), [], True, enable_thinking=True)
+        prompts = [self._render(question, (), [], True), self._render(question, (), [], True, enable_thinking=True)]
         require(
             markers.assistant in prompts[0],
             "The processor's template is no chat template: it writes no turns, as is usual for a base model. Set "
@@ -81,16 +83,26 @@ class Chat:
         With `ask`, the chat ends with the opening of an assistant turn.
         """
         text = self._render(turns, tools, media, ask, **flags)
-        answers = [turn for turn in turns if turn.role == "assistant"] + [Turn("assistant", (), weight=0.0)] * ask
-        blocks = [block for block in self._between_turns.split(text) if block]
-        header, system = self._markers.assistant, self._markers.system
-        if sum(block.startswith(header) for block in blocks) != len(answers):
+        limits.check_text(len(text) - sum(len(item.markup) for item in media))
+        answers = [turn for turn in turns if turn.role == "assistant"]
+        if ask:
+            answers.append(Turn("assistant", (), weight=0.0))
+        blocks = self._blocks(text)
+        header = self._markers.assistant
+        system = self._markers.system
+        places = [place for place, block in enumerate(blocks) if block.startswith(header)]
+        if len(places) != len(answers):
             raise RowError("template drops a turn", "the chat template lost an assistant turn", "Check the roles.")
         if any(turn.role == "system" for turn in turns[1:]) and not any(b.startswith(system) for b in blocks[1:]):
             raise RowError("template drops a turn", "a system turn is not the first turn", "Move it to the start.")
+        # Thinking templates drop the reasoning before the last question. An answer is never learned without it.
+        for place, turn in zip(places, answers, strict=True):
+            if not ask and turn.is_learned and "</think>" not in blocks[place] and _has_reasoning(turn):
+                blocks[place] = self._as_last_turn(turn, media)
         sizes = iter(self._run_lengths(text, media))
         ids: list[int] = []
-        spans, answer_start = [], 0
+        spans = []
+        answer_start = 0
         for block in blocks:
             start = len(ids)
             ids += self._ids(block, sizes)
@@ -110,6 +122,20 @@ class Chat:
     def text_of(self, turn: Turn, media: list[Media]) -> str:
         """A turn's text, with its boxes as the model writes them."""
         return "".join(self._part_text(part, media) for part in turn.parts if not isinstance(part, _MEDIA))
+
+    def written(self, turn: Turn, media: list[Media]) -> str:
+        """What the model is to write for an assistant turn: its text, and its tool calls in the template's form."""
+        if not turn.tool_calls:
+            return self.text_of(turn, media)
+        block = self._as_last_turn(turn, media).removeprefix(self._markers.assistant)
+        return self._to_show.sub("<", block.rpartition(self._markers.ends[0])[0]).strip()
+
+    def _as_last_turn(self, turn: Turn, media: list[Media]) -> str:
+        return self._blocks(self._render([Turn("user", ("x",)), turn], (), media, False))[-1]
+
+    def _blocks(self, text: str) -> list[str]:
+        """One for each turn."""
+        return [block for block in self._between_turns.split(text) if block]
 
     def _render(
         self, turns: Sequence[Turn], tools: Sequence[dict[str, Any]], media: list[Media], ask: bool, **flags: Any
@@ -143,7 +169,8 @@ class Chat:
             text, reasoning = self._hidden([self.text_of(turn, media), turn.reasoning])
             if turn.role == "assistant" and "reasoning_content" in self.template:
                 if not reasoning and (thought := _THOUGHT.match(text)):  # some templates would add a second block
-                    text, reasoning = text[thought.end() :], thought[1].strip("\n")
+                    reasoning = thought[1].strip("\n")
+                    text = text[thought.end() :]
                 if reasoning:
                     message["reasoning_content"] = reasoning
             elif reasoning:
@@ -207,12 +234,18 @@ class Chat:
         return [self._hidden(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def _has_reasoning(turn: Turn) -> bool:
+    return bool(turn.reasoning) or any("</think>" in part for part in turn.parts if isinstance(part, str))
+
+
 def _opening_ends(block: str, start: int, turn: Turn) -> list[tuple[int, float]]:
     """Where each of a turn's weighted openings ends in its rendered text, which may differ in white space."""
     ends = []
     for text, weight in turn.openings:
         pattern = r"\s*".join(map(re.escape, re.findall(r"</?think>|[^\s<]+|<", text)))
-        if found := re.compile(pattern + r"\s*" * text[-1:].isspace()).search(block, start):  # reasoning may be gone
+        if text[-1:].isspace():
+            pattern += r"\s*"
+        if found := re.compile(pattern).search(block, start):  # reasoning may be gone
             start = found.end()
             ends.append((start, weight))
     return ends

@@ -1,48 +1,84 @@
-"""Chooses pixel limits for data whose media would make rows too long, where the user has set none."""
+"""Chooses how to make room for media that would make rows too long, where the user has set no limit."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from vl_lightning.data.dataset import Dataset
+import numpy as np
+
+from vl_lightning.data.dataset import Dataset, IndexedFile
 from vl_lightning.data.encoding import ChatSource, Encoder
+from vl_lightning.data.frontend import MediaPlanner
+from vl_lightning.data.media.identity import remembering_in
 from vl_lightning.data.preprocessing import Preprocessing
-from vl_lightning.data.row import Row
-from vl_lightning.errors import UserError
+from vl_lightning.data.sample import Sample
+from vl_lightning.data.shrinking import Limits, Shrinker
 
 _ROWS_TO_TRY = 200
-# The first of each is what the recipes use. Frames shrink before fewer are taken.
-_FOR_IMAGES = [{"max_pixels": (1 << 20) >> halvings} for halvings in range(9)]
-_FOR_VIDEOS = [{"video_max_pixels": side * side} for side in (512, 384, 256)] + [
-    {"video_max_pixels": side * side, "video_max_frames": frames}
-    for side, frames in [(512, 32), (256, 128), (256, 64), (512, 16), (256, 32), (256, 16), (512, 4), (128, 8), (64, 4)]
-]
 
 
 def fitting_limits(
     datasets: list[Dataset], given: Preprocessing, most_tokens: int, encoder_for: Callable[[Preprocessing], Encoder]
-) -> dict[str, int]:
-    """The first limits at which the longest rows fit. Rows that no limit can help are left to be refused."""
-    long_rows = [(file, place) for dataset in datasets for file, place in dataset.too_long]
-    long_rows = [(file, place) for file, place in long_rows if file.index.rows["patches"][place]]
-    long_rows.sort(key=lambda found: -found[0].index.rows["longest"][found[1]])
-    by_kind: dict[bool, list[tuple[Row, bool]]] = {False: [], True: []}
-    for file, place in long_rows[:_ROWS_TO_TRY]:
-        if isinstance(file.source, ChatSource) and (sample := file.source.sample(place)).row:
-            by_kind[sample.modality == "video"].append((sample.row, file.source.predicting))
-    chosen: dict[str, int] = {}
-    is_set = {False: given.max_pixels, True: given.video_max_pixels or given.video_max_frames}
-    for is_video, candidates in ((False, _FOR_IMAGES), (True, _FOR_VIDEOS)):
-        rows, best, most_fitting = by_kind[is_video], {}, 0
-        for limits in candidates if rows and not is_set[is_video] else []:
-            try:
-                encoder = encoder_for(replace(given, **chosen, **limits))  # type: ignore[arg-type]
-            except UserError:  # below the family's least, or below data.min_pixels
-                continue
-            samples = [encoder.encode(*row) for row in rows]
-            fitting = sum(all(len(one.input_ids) <= most_tokens for one in (it, *it.others)) for it in samples)
-            if fitting > most_fitting:
-                best, most_fitting = limits, fitting
-            if fitting == len(rows):
-                break
-        chosen |= best
-    return chosen
+) -> Limits:
+    """`fit_tokens`, by which each long row shrinks its own media; or plain limits, where those do just the same.
+
+    Plain limits go into the saved processor, so a server applies them too. Rows that nothing helps will be refused.
+    """
+    if given.fit_tokens == most_tokens or not (long_rows := list(_long_rows(datasets))):
+        return {}
+    encoder = encoder_for(given)
+    shrinker = Shrinker(encoder.processor, encoder.frontend, given)
+    limits: Limits = {}
+    shrunk = []
+    for file, place in long_rows:
+        with remembering_in(file.index.cache):
+            sample = file.source.sample(place)
+            assert sample.row and isinstance(file.source, ChatSource)
+            encode = partial(encoder.encode_with, row=sample.row, predicting=file.source.predicting)
+            if fitted := shrinker.fit(sample, most_tokens, encode):
+                limits |= fitted[0]
+                shrunk.append((file, fitted[1]))
+    if not shrunk:
+        return {}
+    planner = shrinker.planner(limits)
+    by_row = {"fit_tokens": most_tokens}
+    if given.fit_tokens or not planner or not all(_keeps(planner, file, sample) for file, sample in shrunk):
+        return by_row
+    # A limit on pixels cannot touch a row that has no more of them, in all, than an image that was shrunk to it.
+    sizes = [int(np.prod(item.grid)) for _, sample in shrunk for item in sample.media]
+    safe_patches = min(sizes) if limits.keys() == {"max_pixels"} else 0
+    return limits if all(_keeps_all(planner, dataset, safe_patches) for dataset in datasets) else by_row
+
+
+def _long_rows(datasets: list[Dataset]) -> Iterator[tuple[IndexedFile, int]]:
+    """Rows with media, spread from each file's shortest such row to its longest."""
+    by_file: dict[int, tuple[IndexedFile, set[int]]] = {}
+    for dataset in datasets:
+        for file, place in dataset.too_long:
+            by_file.setdefault(id(file), (file, set()))[1].add(place)
+    for file, too_long in by_file.values():
+        rows = file.index.rows
+        places = np.array(sorted(too_long))
+        places = places[rows["patches"][places] > 0]
+        places = places[np.argsort(rows["longest"][places], kind="stable")]
+        if len(places) and isinstance(file.source, ChatSource):
+            picks = np.linspace(0, len(places) - 1, max(2, _ROWS_TO_TRY // len(by_file))).round().astype(int)
+            yield from ((file, int(place)) for place in places[np.unique(picks)])
+
+
+def _keeps_all(planner: MediaPlanner, dataset: Dataset, safe_patches: int) -> bool:
+    """Whether it leaves the rows that fit as they are. False too if that would take long to find out."""
+    patches = dataset.columns["patches"]
+    if np.count_nonzero(patches > safe_patches) > _ROWS_TO_TRY:
+        return False
+    largest = [int(number) for number in np.argsort(-patches)[:_ROWS_TO_TRY] if patches[number]]
+    return all(_keeps(planner, dataset.files[0], dataset.sample(number)) for number in largest)
+
+
+def _keeps(planner: MediaPlanner, file: IndexedFile, sample: Sample) -> bool:
+    with remembering_in(file.index.cache):
+        return all(
+            planner.plan(part).grid == item.grid
+            for variant in (sample, *sample.others)
+            if variant.row
+            for part, item in zip(variant.row.media, variant.media, strict=False)
+        )

@@ -15,6 +15,8 @@ class Image:
     min_pixels: int | None = None
     size: tuple[int, int] | None = None
     """The width and height to resize it to, whatever the limits."""
+    pages: str | None = None
+    """Of a document: which to show, such as "1,3-5"."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class Turn:
     openings: tuple[tuple[str, float], ...] = ()
     """Pieces that its text begins with, each with a weight of its own."""
 
+    @property
+    def is_learned(self) -> bool:
+        return self.role == "assistant" and bool(self.weight or any(weight for _, weight in self.openings))
+
 
 @dataclass(frozen=True)
 class Row:
@@ -89,6 +95,10 @@ class Row:
     """Where its media were looked for first, and not found."""
     rejected: "Row | None" = None
     """In a pair: the same chat with the worse answer."""
+    options: dict[str, str] = field(default_factory=dict)
+    """Of a multiple-choice question, by letter."""
+    answer_key: str | None = field(default=None, compare=False)
+    """The record's key that holds the last answer, unless a chat or a template gave it."""
 
     @property
     def media(self) -> list[Image | Video]:

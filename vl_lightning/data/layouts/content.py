@@ -4,7 +4,8 @@ from contextlib import suppress
 from typing import Any
 
 from vl_lightning.data.layouts.draft import Draft, Slot
-from vl_lightning.data.layouts.locate import Locator, media_options
+from vl_lightning.data.layouts.locate import Locator
+from vl_lightning.data.layouts.sizes import media_options
 from vl_lightning.data.layouts.values import Record, as_dict, as_json, as_list, as_text, first, present, wrong
 from vl_lightning.data.layouts.watched import peek, watch
 from vl_lightning.data.limits import brief, parse_json
@@ -27,7 +28,7 @@ def read_content(content: Any, role: str, locator: Locator) -> Draft:
     if isinstance(content, str) or content is None:
         return Draft(role, [] if content is None else [content])
     items = [item for item in content if item is not None] if isinstance(content, list | tuple) else [content]
-    if role in ("assistant", "tool") and not _are_parts(items, strictly=role == "assistant"):
+    if role in ("assistant", "tool") and not are_parts(items, strictly=role == "assistant"):
         return Draft(role, [as_text(content, "a message's content")])
     draft = Draft(role, [])
     for item in items:
@@ -77,14 +78,14 @@ def _type(part: Record) -> str:
     return name if isinstance(name, str) else ""
 
 
-def _are_parts(items: list[Any], strictly: bool) -> bool:
+def are_parts(items: list[Any], strictly: bool) -> bool:
     objects = [item for item in items if isinstance(item, dict)]
-    keys = [{key for key, value in item.items() if value is not None} for item in objects]
-    if strictly and not all(own <= _PART_KEYS for own in keys):
+    key_sets = [{key for key, value in item.items() if value is not None} for item in objects]
+    if strictly and not all(keys <= _PART_KEYS for keys in key_sets):
         return False
     names = [
-        peek(item, "type") if len(own) != 1 or "type" in own else min(own)
-        for item, own in zip(objects, keys, strict=True)
+        peek(item, "type") if len(keys) != 1 or "type" in keys else min(keys)
+        for item, keys in zip(objects, key_sets, strict=True)
     ]
     return any(isinstance(name, str) and (name in _KINDS or strictly and name in _ANSWER_KINDS) for name in names)
 
@@ -99,7 +100,8 @@ def _part(part: Record, locator: Locator) -> Part | Slot:
         if (text := first(part, ("text", "value"))) is None:
             raise wrong("a text part", part, "an object with `text`")
         return as_text(text, "a text part")
-    cell, options = first(part, (kind, f"{kind}_url", "url", "path", "value", "source")), media_options(kind, part)
+    cell = first(part, (kind, f"{kind}_url", "url", "path", "value", "source"))
+    options = media_options(kind, part)
     if cell is None and present(part, ("base64", "data", "bytes")):
         cell = part
     if cell is None or cell == "":

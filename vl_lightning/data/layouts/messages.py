@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vl_lightning.data.layouts import keys
 from vl_lightning.data.layouts.content import parts_in, read_calls, read_content
 from vl_lightning.data.layouts.draft import Draft
 from vl_lightning.data.layouts.locate import Locator
@@ -14,10 +15,11 @@ from vl_lightning.data.layouts.values import (
     as_text,
     first,
     present,
+    structure_in,
     wrong,
 )
-from vl_lightning.data.layouts.watched import peek
-from vl_lightning.data.limits import brief
+from vl_lightning.data.layouts.watched import peek, watch
+from vl_lightning.data.limits import MAX_TURNS, brief, check_count
 from vl_lightning.errors import RowError
 
 _ROLES = {
@@ -27,11 +29,14 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "tool_response", "function"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
+_CONTENT_KEYS = ("content", "value", "tool_calls", "function_call", "arguments")
 
 
 def read_messages(messages: list[Record], locator: Locator) -> list[Draft]:
     drafts: list[Draft] = []
     parts_are_json = False
+    check_count(len(messages), MAX_TURNS, "turns")
+    is_scaled = any(present(message, ["loss_scale"]) for message in messages)
     for message in messages:
         if not present(message, ("role", "from")) and present(message, ("human", "user")):
             drafts += read_pair(message)
@@ -43,26 +48,48 @@ def read_messages(messages: list[Record], locator: Locator) -> list[Draft]:
             raise RowError("unknown role", detail, "Set `role` or `from` to system, user, assistant or tool.")
         key = present(message, ("content", "value")) or "content"
         if (role == "user" or parts_are_json) and (parts := parts_in(message.get(key))):
-            message[key], parts_are_json = parts, True
+            message[key] = parts
+            parts_are_json = True
         previous = drafts[-1] if drafts and drafts[-1].role == "assistant" else None
         if role == "call":
-            calls, weight = read_calls(message.get(key) or message), _weight(message)
+            calls = read_calls(message.get(key) or message)
+            weight = _weight(message)
             if previous:  # Some layouts give each call a message of its own.
                 previous.tool_calls += calls
             else:
                 drafts.append(Draft("assistant", [], calls, weight=weight))
             continue
         draft = _read_turn(message, key, role, locator)
-        if previous and role == "assistant" and any(present(item, ["loss_scale"]) for item in messages):
+        if previous and role == "assistant" and is_scaled:
             # ms-swift splits one turn in order to weigh its pieces.
             last = previous.text[sum(len(text) for text, _ in previous.openings) :]
             previous.openings += ((last, previous.weight),)
-            previous.parts, previous.weight = previous.parts + draft.parts, draft.weight
+            previous.parts += draft.parts
+            previous.weight = draft.weight
             previous.tool_calls += draft.tool_calls
             previous.reasoning = (previous.reasoning or "") + (draft.reasoning or "") or None
         else:
             drafts.append(draft)
     return drafts
+
+
+def as_messages(value: Any) -> list[Record] | None:
+    """The messages that a question or an answer holds, also as JSON text. None for other data, whatever its keys."""
+    if isinstance(value, str):
+        mentions_roles = value.lstrip().startswith(("[", "{")) and ("role" in value or "from" in value)
+        value = watch(structure_in(value)) if mentions_roles else None
+    if isinstance(value, dict) and len(value) == 1 and (key := present(value, keys.CHAT)):
+        value = value[key]
+    entries = [entry for entry in (value if isinstance(value, list) else [value]) if entry is not None]
+    return entries if any(map(role_of, entries)) and all(isinstance(entry, dict) for entry in entries) else None
+
+
+def role_of(message: Any) -> str | None:
+    """None for what is no message."""
+    if not isinstance(message, dict) or not present(message, _CONTENT_KEYS):
+        return None
+    name = peek(message, "role") or peek(message, "from")
+    return _ROLES.get(name.strip().lower()) if isinstance(name, str) else None
 
 
 def read_pair(pair: Record) -> list[Draft]:

@@ -1,25 +1,22 @@
-"""Telling a record's layout from its keys, and building the row. Every key ends up used, unused or refused."""
+"""From a record to its row. Every key ends up used, unused or refused."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from vl_lightning.data.layouts import keys, leftovers, post_training
-from vl_lightning.data.layouts.choices import place_options, read_options
-from vl_lightning.data.layouts.content import read_content
-from vl_lightning.data.layouts.draft import Draft
-from vl_lightning.data.layouts.flat import read_answer, read_answers, read_flat
-from vl_lightning.data.layouts.locate import Locator, media_options
-from vl_lightning.data.layouts.messages import read_messages, read_pair, read_tools
+from vl_lightning.data import limits
+from vl_lightning.data.layouts import keys, pairs, prompts
+from vl_lightning.data.layouts.leftovers import REJECTED_UNUSED, Leftovers, is_rejected_answer
+from vl_lightning.data.layouts.locate import Locator
+from vl_lightning.data.layouts.messages import read_tools
+from vl_lightning.data.layouts.reading import Reading
 from vl_lightning.data.layouts.renaming import Renamer
-from vl_lightning.data.layouts.tags import detections_answer, finish, place_media, place_named_images, place_objects
+from vl_lightning.data.layouts.tags import finish
 from vl_lightning.data.layouts.templates import text_at, value_at
-from vl_lightning.data.layouts.temporal import Span, is_temporal, read_spans, read_temporal
-from vl_lightning.data.layouts.values import Record, as_text, first, objects_at, present
-from vl_lightning.data.layouts.watched import Unread, Watched, objects_read, peek
-from vl_lightning.data.limits import brief
-from vl_lightning.data.row import Image, Row, Takes, Video
+from vl_lightning.data.layouts.values import Record, as_text, first, is_blank, present
+from vl_lightning.data.layouts.watched import Unread, Watched, objects_read
+from vl_lightning.data.media import with_pages
+from vl_lightning.data.row import Row, Takes
 from vl_lightning.errors import RowError
 from vl_lightning.options import Source
 
@@ -50,79 +47,81 @@ class RowReader:
         takes: Takes = "answers",
         columns: Sequence[str] = (),
     ) -> None:
-        self._takes, self._columns = takes, columns
-        self._source, self._renamer = source, Renamer(source)
+        self._source = source
+        self._renamer = Renamer(source, predicting)
         self._locator = Locator(source.media_root, folder, allow_urls)
-        self._target_readers, self._predicting, self._knows_captions = target_readers, predicting, knows_captions
+        self._target_readers = target_readers
+        self._predicting = predicting
+        self._knows_captions = knows_captions
+        self._takes = takes
+        self._columns = frozenset(map(keys.plain, columns))
 
     def __call__(self, record: Record) -> Row:
-        if self._takes == "pairs" and post_training.is_pair(self._renamer(record, [])[0]):
-            return post_training.as_pair(self._read(record, "chosen"), self._read(record, "rejected"))
+        for key in keys.CHAT:  # before anything walks through them
+            if isinstance(turns := record.get(key), list):
+                limits.check_count(len(turns), limits.MAX_TURNS, "turns")
+        if self._takes == "pairs" and pairs.is_pair(self._known(record, [])[0]):
+            return pairs.as_pair(self._read(record, "chosen"), self._read(record, "rejected"))
         return self._read(record, None)
+
+    def _known(self, record: Record, notes: list[str]) -> tuple[Watched, list[str]]:
+        known, overridden = self._renamer(record, notes)
+        if self._takes == "pairs":
+            pairs.adopt_ranking(known, notes)
+        return known, overridden
 
     def _read(self, record: Record, side: str | None) -> Row:
         notes: list[str] = []
         self._locator.tried = []
-        known, overridden = self._renamer(record, notes)
-        replaces_answer = side is not None and post_training.keep_side(known, rejected=side == "rejected")
+        known, overridden = self._known(record, notes)
+        names = dict(self._source.columns)
+        has_side = side is not None and pairs.keep_side(known, rejected=side == "rejected")
         if self._takes == "prompts":
-            post_training.adopt_prompt_keys(known)
-        media, answers = self._media(known), read_answers(known)
-        spans: tuple[Span, ...] = ()
-        if key := present(known, keys.CHAT):
-            drafts = read_messages(objects_at(known, key, "the messages"), self._locator)
-            if replaces_answer and drafts and drafts[-1].role == "assistant":
-                drafts.pop()
-            has_answer_key = replaces_answer or self._renamer.names_the_answer or self._takes == "prompts"
-            if has_answer_key and drafts and drafts[-1].role != "assistant":
-                drafts += read_answer(known, answers, self._locator, notes)
-        elif "texts" in known:
-            drafts = [draft for pair in objects_at(known, "texts", "texts") for draft in read_pair(pair)]
-        elif "detections" in known and not present(known, keys.ANSWER):
-            question = as_text(first(known, keys.QUESTION) or DETECT, "the question")
-            drafts = [Draft("user", [question]), detections_answer(known)]
-        elif is_temporal(known):
-            spans = read_spans(first(known, keys.SPANS), media.get("video", ()), notes)
-            drafts = read_temporal(known, spans)
-        else:
-            self._settle_text(known, notes)
-            drafts = read_flat(known, answers, self._locator, notes)
-        if not any(draft.role == "user" for draft in drafts):
-            roles = brief([draft.role for draft in drafts])
-            raise RowError("no user turn", f"the row's roles are {roles}", "Add the user's message.")
+            if not self._predicting:
+                prompts.refuse_tools(known, self._renamer.ignores)
+            if reference := prompts.adopt_prompt_keys(known):
+                names["answer"] = reference
+        self._settle_text(known, notes)
+        if "detections" in known and not present(known, (*keys.CHAT, *keys.QUESTION, *keys.ANSWER, "texts")):
+            known["question"] = DETECT
+        reading = Reading(
+            record,
+            known,
+            self._locator,
+            self._takes,
+            self._predicting,
+            notes,
+            names,
+            answer_is_named=self._renamer.names_the_answer,
+            answer_is_template=self._source.answer is not None and not has_side,
+            side=side if has_side else None,
+            kept_back=self._columns,
+        )
+        reading.read()
 
-        if drafts[0].role != "system" and (system := first(known, keys.SYSTEM)):
-            drafts.insert(
-                0,
-                read_content(
-                    system if isinstance(system, list) else as_text(system, "system"), "system", self._locator
-                ),
-            )
-        if options := read_options(known):
-            is_number = isinstance(peek(known, present(known, keys.ANSWER) or ""), int | float)
-            letters = place_options(drafts, options, is_number, notes)
-            answers = tuple(letters.get(answer, answer) for answer in answers)
-        self._place_media(known, drafts, media, notes)
-        place_objects(drafts, known)
-        turns = tuple(map(finish, drafts))
-        videos = [part for turn in turns for part in turn.parts if isinstance(part, Video)]
-        if not spans and videos and present(known, keys.SPANS):  # Text has spans of other kinds.
-            spans = read_spans(first(known, keys.SPANS), videos, notes)
-
-        row_id, score_by = first(known, keys.ID), self._source.score_by
+        row_id = first(known, keys.ID)
         fields = Watched(record)
         row = Row(
-            turns,
+            with_pages(tuple(map(finish, reading.drafts)), known),
             tools=read_tools(known["tools"]) if "tools" in known else (),
             id=row_id if row_id is None or isinstance(row_id, (str, int)) else as_text(row_id, "the id"),
-            answers=answers,
-            spans=spans,
+            answers=reading.answers,
+            spans=reading.spans,
             fields=fields,
-            group=text_at(fields, score_by, "score_by").strip() if score_by else None,
+            group=self._group(fields),
+            options=reading.options,
+            answer_key=reading.answer_key,
         )
-        unused = self._account(row, known, fields, notes)
+        limits.check_count(len(row.media), limits.MAX_MEDIA, "images and videos")
+        unused = self._account(row, reading, fields)
         tried = tuple(self._locator.tried)
         return replace(row, fields=record, notes=tuple(notes), unused=(*overridden, *unused), paths_tried=tried)
+
+    def _group(self, fields: Watched) -> str | None:
+        name = self._source.score_by
+        if not name or self._predicting and is_blank(value_at(fields, name)):
+            return None
+        return text_at(fields, name, "score_by").strip()
 
     def id_of(self, record: Record) -> str | int | None:
         """Also of a record that is no usable row."""
@@ -131,11 +130,12 @@ class RowReader:
         value = next((value for value in found if value is not None and value == value), None)
         return value if value is None or isinstance(value, str | int) else as_text(value, "the id")
 
-    def _account(self, row: Row, known: Watched, fields: Watched, notes: list[str]) -> list[str]:
+    def _account(self, row: Row, reading: Reading, fields: Watched) -> list[str]:
         """Returns the names of the unused keys."""
         unread = []
-        for path, owner in objects_read(known):
-            notes += [NULLS_DROPPED] * owner.lost_nulls
+        for path, owner in objects_read(reading.known):
+            if owner.lost_nulls:
+                reading.notes.append(NULLS_DROPPED)
             for key, value in owner.items():
                 if key not in owner.read and value not in (None, "", [], {}):
                     unread.append(Unread((*path, str(key)), value))
@@ -145,21 +145,23 @@ class RowReader:
             except RowError:
                 if not self._predicting:
                     raise
-        of_heads, names = set(map(keys.plain, [*fields.read, *self._columns])), []
+        read_elsewhere = self._columns.union(map(keys.plain, fields.read))
+        unread = [item for item in unread if not (item.is_top and item.name in read_elsewhere)]
+        unread = [item for item in unread if not self._renamer.ignores(item.path)]
+        leftovers = Leftovers(row, unread, self._locator, self._takes, self._predicting, reading.question_key)
         for item in unread:
-            if item.path[0] in of_heads and len(item.path) == 1 or self._renamer.ignores(item.path):
-                continue
-            if error := leftovers.refusal(item, row, self._locator, self._predicting):
-                raise error
-            notes += [leftovers.REJECTED_UNUSED] * (leftovers.is_rejected_answer(item) and not self._predicting)
-            names.append(".".join(item.path))
-        return names
+            leftovers.check(item)
+            if is_rejected_answer(item) and not self._predicting:
+                reading.notes.append(REJECTED_UNUSED)
+        return [item.name for item in unread]
 
     def _settle_text(self, known: Watched, notes: list[str]) -> None:
         """Beside media, with no answer and no head, `text` is the caption."""
-        has_media, question = present(known, (*keys.IMAGES, *keys.VIDEOS)), present(known, keys.QUESTION)
-        if "text" not in known or not has_media or present(known, (*keys.ANSWER, "answers")) or self._target_readers:
+        if "text" not in known or not present(known, (*keys.IMAGES, *keys.VIDEOS)) or self._target_readers:
             return
+        if present(known, (*keys.ANSWER, *keys.CHAT, *keys.SPANS, "answers", "texts", "detections")):
+            return
+        question = present(known, keys.QUESTION)
         is_spare = "text" not in known.read if self._source.prompt is not None else question == "text"
         if not is_spare or self._renamer.names_the_question:
             return
@@ -167,39 +169,5 @@ class RowReader:
             notes.append(TEXT_AS_QUESTION)
             return
         known["caption"] = known.pop("text")
-        notes += [TEXT_AS_CAPTION] * (not self._predicting)
-
-    def _media(self, known: Record) -> dict[str, list[Any]]:
-        if known.get("audios") or known.get("audio"):
-            detail = brief(known.get("audios") or known["audio"])
-            raise RowError("audio file", detail, "The model takes images and videos only; remove it.")
-        media: dict[str, list[Any]] = {}
-        for kind, names, read in (
-            ("image", keys.IMAGES, self._locator.images),
-            ("video", keys.VIDEOS, self._locator.videos),
-        ):
-            for name in names:
-                if name in known and not media.get(kind):
-                    media[kind] = read(known[name])
-        if "vid" in known and not media.get("video"):
-            media["video"] = [self._locator.video_named(as_text(known["vid"], "vid"))]
-        return media
-
-    def _place_media(self, known: Record, drafts: list[Draft], media: dict[str, list[Any]], notes: list[str]) -> None:
-        if not media.get("image"):
-            names = [match for key in known if (match := keys.NUMBERED_IMAGE.fullmatch(key))]
-            numbered = {int(name[1]): Image(self._locator.source(known[name[0]])) for name in names}
-            if unnamed := place_named_images(drafts, self._locator, dict(sorted(numbered.items()))):
-                media["image"] = unnamed
-        place_media(drafts, media, notes)
-        # ms-swift's sizes for all media of a row. A part's own win.
-        if isinstance(shared := known.get("chat_template_kwargs"), dict):
-            for draft in drafts:
-                draft.parts = [
-                    _sized(part, shared) if isinstance(part, Image | Video) else part for part in draft.parts
-                ]
-
-
-def _sized(part: Image | Video, settings: Record) -> Image | Video:
-    options = media_options("image" if isinstance(part, Image) else "video", settings)
-    return replace(part, **{name: value for name, value in options.items() if getattr(part, name) is None})
+        if not self._predicting:
+            notes.append(TEXT_AS_CAPTION)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from vl_lightning.data.layouts.watched import peek, watch, whole
-from vl_lightning.data.limits import brief, check_nesting, parse_json
+from vl_lightning.data.limits import brief, check_nesting, check_text, parse_json
 from vl_lightning.errors import RowError
 
 Record = dict[str, Any]
@@ -19,6 +19,13 @@ _MAX_LITERAL = 1 << 20
 
 def wrong(what: str, value: Any, expected: str) -> RowError:
     return RowError("wrong value", f"{what} is {brief(value)}", f"It should be {expected}.")
+
+
+def is_blank(value: Any) -> bool:
+    """A spreadsheet does not tell an empty text from a null, and pandas writes a null as NaN."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or isinstance(value, float) and math.isnan(value)
 
 
 def first(record: Record, keys: Iterable[str]) -> Any:
@@ -89,9 +96,11 @@ def as_text(value: Any, what: str) -> str:
         return str(value)
     check_nesting(value)
     try:
-        return json.dumps(whole(value), ensure_ascii=False, allow_nan=False)
+        text = json.dumps(whole(value), ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError):
         raise wrong(what, value, "text") from None
+    check_text(len(text))
+    return text
 
 
 def as_json(value: Any, what: str) -> Any:

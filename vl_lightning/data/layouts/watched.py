@@ -14,7 +14,8 @@ class Watched(dict[str, Any]):
     def __init__(self, values: Any = (), is_padded: bool = False) -> None:
         super().__init__(values)
         self.read: set[str] = set()
-        self.is_padded, self.lost_nulls = is_padded, False
+        self.is_padded = is_padded
+        self.lost_nulls = False
 
     def __getitem__(self, key: str) -> Any:
         self.read.add(key)
@@ -29,6 +30,14 @@ class Unread(NamedTuple):
     path: tuple[str, ...]
     """The keys that lead to it, its own last."""
     value: Any
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def is_top(self) -> bool:
+        return len(self.path) == 1
 
 
 def peek(record: dict[str, Any], key: str) -> Any:
@@ -56,7 +65,8 @@ def whole(value: Any) -> Any:
     if isinstance(value, Watched):
         value.read.update(value)
         if value.is_padded and None in kept.values():
-            kept, value.lost_nulls = {key: item for key, item in kept.items() if item is not None}, True
+            kept = {key: item for key, item in kept.items() if item is not None}
+            value.lost_nulls = True
     return {key: whole(item) for key, item in kept.items()}
 
 

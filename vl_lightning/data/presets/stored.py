@@ -66,7 +66,8 @@ def write_preset(samples: Iterable[Sample], path: Path, frontend: Frontend) -> i
 
 class StoredPreset:
     def __init__(self, path: Path, frontend: Frontend) -> None:
-        self.path, self.frontend = path, frontend
+        self.path = path
+        self.frontend = frontend
         self.fingerprint = digest(path.resolve(), file_stamp(str(path)), frontend)
         try:
             self._open()
@@ -132,9 +133,11 @@ class StoredPreset:
             raise bad_preset(f"it names media {number}, which the file lacks")
         is_video, steps, height, width = self._media[number].tolist()
         patches = self._pixels[slice(*self._patch_bounds[number : number + 2])]
-        content = xxhash.xxh3_128_hexdigest(patches[:: max(1, len(patches) // 16)].numpy().tobytes())
-        key, seconds = f"{self.fingerprint}|{number}", float(self._seconds[number])
-        grid, load = (steps, height, width), partial(Tensor.clone, patches)
+        content = xxhash.xxh3_128_hexdigest(patches.numpy().data)
+        key = f"{self.fingerprint}|{number}"
+        seconds = float(self._seconds[number])
+        grid = (steps, height, width)
+        load = partial(Tensor.clone, patches)
         return Media(key, key, bool(is_video), grid, load, self._stats, seconds_per_step=seconds, content=content)
 
 
