@@ -17,7 +17,7 @@ from vl_lightning.data import limits, scanning
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.media import download, load_frames, load_image, probe_image
 from vl_lightning.data.row import Image, Video
-from vl_lightning.data.urls import without_signatures
+from vl_lightning.data.urls import public_url, without_signatures
 from vl_lightning.errors import RowError
 
 
@@ -136,5 +136,7 @@ def test_a_signature_reaches_no_problem_log_or_cache(models, server, tmp_path, c
 
 
 def test_signatures_are_cut_from_any_text():
+    assert public_url("https://me:p/ss@host:80/a b.png?sig=1") == "https://host:80/a b.png"
+    assert public_url("https://host:80/a@2x.png#key") == "https://host:80/a@2x.png"
     text = '{"a": "https://me:p@ss@host/a.png?sig=1&b=2#c", "b": "s3:\\/\\/bucket\\/b?k=1"} Why? me@host'
     assert without_signatures(text) == '{"a": "https://host/a.png", "b": "s3:\\/\\/bucket\\/b"} Why? me@host'

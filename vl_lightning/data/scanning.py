@@ -128,7 +128,9 @@ class Scanner:
         for key, (number, etag, content) in rows.items():
             assert isinstance(self.source, ChatSource)
             try:
-                url = _urls(self.source.reader(self.source.table.record(number)))[key]
+                record = self.source.table.record(number)
+                # Reading the row may itself download, so it comes second.
+                url = _urls_in(record).get(key) or _urls_in(_sources(self.source.reader(record)))[key]
                 changed = download_if_changed(url, etag)
             except (RowError, KeyError):
                 return False
@@ -208,16 +210,20 @@ def _content(sample: Sample, files: list[MediaFile]) -> int:
     return key_of(repr((sample.targets, sizes)) + references, sample.input_ids, sample.labels, *weights, *others)
 
 
-def _urls(row: Row) -> dict[str, str]:
-    """By their keys."""
-    urls = _urls(row.rejected) if row.rejected else {}
+def _sources(row: Row) -> list[str | bytes]:
+    sources = _sources(row.rejected) if row.rejected else []
     for part in row.media:
-        sources = [frame.source for frame in part.source] if isinstance(part.source, tuple) else [part.source]
-        for source in sources:
-            name = source.url if isinstance(source, Download) else source
-            if isinstance(name, str) and is_url(name):
-                urls[_url_key(name)] = name
-    return urls
+        sources += [frame.source for frame in part.source] if isinstance(part.source, tuple) else [part.source]
+    return sources
+
+
+def _urls_in(value: object) -> dict[str, str]:
+    """By their keys."""
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return {key: url for item in items for key, url in _urls_in(item).items()}
+    name = value.url if isinstance(value, Download) else value
+    return {_url_key(name): name} if isinstance(name, str) and is_url(name) else {}
 
 
 def _url_key(url: str) -> str:

@@ -12,7 +12,8 @@ def is_url(source: object) -> bool:
 def public_url(url: str) -> str:
     """Its scheme, host and path."""
     scheme, _, rest = url.partition("://")
-    rest = re.sub("^[^/]*@", "", rest)
+    has_password = re.match(r"[^/:\[]*:\d*[^\d/?#]", rest)  # what follows the colon is no port, and may hold a slash
+    rest = re.sub("^[^?]*@" if has_password else "^[^/]*@", "", rest)
     return f"{scheme}://{re.split('[?#]', rest, maxsplit=1)[0]}"
 
 

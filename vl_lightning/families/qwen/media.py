@@ -113,8 +113,8 @@ class QwenPlanner:
         if video.frames:
             count = min(len(clip), video.frames)
         elif not isinstance(video.source, tuple):
-            wanted = int((clip.end - clip.start) * (video.fps or self.videos.fps or _DEFAULT_FPS) + 1e-6)
-            count = min(count, max(wanted, self.videos.min_frames))
+            wanted = (clip.end - clip.start) * (video.fps or self.videos.fps or _DEFAULT_FPS) + 1e-6
+            count = int(min(count, max(wanted, self.videos.min_frames)))
             if _is_qwen2(self.videos) and count > step:
                 count -= count % step
         # Evenly spread in time, which for a constant rate is the processor's own choice of frames.
