@@ -45,7 +45,7 @@ def exported(rows, tool, answers):
     with path.open("w") as file:
         for number, (sample, answer) in enumerate(zip(rows.samples, answers, strict=True)):
             exchange = rows.data.encoder.to_answer(sample, True, None).exchange
-            line = {"row": int(rows.dataset.input_rows[number])}
+            line = {"row": int(rows.dataset.input_rows[number]), "id": exchange.id}
             print(json.dumps(line | prediction_record(exchange, Generated(answer, False), {})), file=file)
     return annotations_for(tool, path, rows.dataset)
 
@@ -94,9 +94,9 @@ def test_a_file_goes_around_the_loop_through_label_studio(rows, tmp_path):
 
 
 def test_rows_keep_their_own_question(rows, tmp_path):
-    write(tmp_path, {"set/asked.jsonl": {"image": "70.png", "question": "Where is the red kite?"}})
+    write(tmp_path, {"set/asked.jsonl": {"id": 5, "image": "70.png", "question": "Where is the red kite?"}})
     assert asking_for_boxes(Source("set/asked.jsonl"), tmp_path / "cache").prompt is None
     rows("set/asked.jsonl", use="predict")
     [result], _ = exported(rows, "coco", [boxes(KITE)])
-    assert (result["bbox"], result["category_name"]) == ([50, 20, 50, 60], "kite")
+    assert (result["bbox"], result["image_id"], result["category_name"]) == ([50, 20, 50, 60], 5, "kite")
     assert result["file_name"] == str(tmp_path / "set/70.png")

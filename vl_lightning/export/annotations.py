@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from vl_lightning.data.containers import open_tables
 from vl_lightning.data.containers.annotations import coco
-from vl_lightning.data.containers.annotations.form import is_turned
+from vl_lightning.data.containers.annotations.records import is_turned
 from vl_lightning.data.containers.decoding import lines_of
 from vl_lightning.data.containers.table import Remarked
 from vl_lightning.data.dataset import Dataset
@@ -116,7 +116,7 @@ def _boxes(line: Entry, size: tuple[int, int], left_out: Counter[str]) -> Iterat
 
 
 def _coco_results(images: list[_Predicted], left_out: Counter[str]) -> list[Entry]:
-    """With the ids of the source's COCO file. Without one, images and labels are numbered from 1."""
+    """With the ids of the source's COCO file. Without one, the labels are numbered from 1."""
     files = {image.origin.get("coco") for image in images}
     require(len(files) <= 1, "COCO results have the ids of one file, and data.predict has several. Predict each apart.")
     if file := next(iter(files), None):
@@ -146,11 +146,9 @@ def _coco_results(images: list[_Predicted], left_out: Counter[str]) -> list[Entr
 
 
 def _image_ids(images: list[_Predicted]) -> list[int]:
-    """The rows' own ids, if those are whole numbers."""
-    given = [image.origin.get("id") for image in images]
-    if all(isinstance(value, int) for value in given):
-        return given  # type: ignore[return-value]
-    return [image.line["row"] + 1 for image in images]
+    """The predictions' ids if those are whole numbers, and else their rows."""
+    key = "id" if all(isinstance(image.line["id"], int) for image in images) else "row"
+    return [image.line[key] for image in images]
 
 
 def _label_studio_tasks(images: list[_Predicted], left_out: Counter[str]) -> list[Entry]:

@@ -6,12 +6,12 @@ from decimal import ROUND_HALF_UP, Decimal, localcontext
 
 # openpyxl's names for the two formats that Excel takes from the computer's regional settings.
 _REGIONAL = ("mm-dd-yy", "m/d/yy h:mm")
-_LITERAL = r'(?:[$€£¥ ]|\\.|"[^"]*")*'
+_LITERAL = r'(?:[$€£¥ ]|[\\_].|"[^"]*")*'
 _NUMBER = re.compile(
     rf"(?P<before>{_LITERAL})(?P<commas>#,##(?=0(?!0)))?(?P<whole>0+)(?:\.(?P<places>0+))?(?P<after>%?{_LITERAL})"
 )
 _DATE = re.compile(r"(?:(?:yyyy|yy|mm?|dd?|hh?|ss)(?![a-z])|[-/.:, ])+")
-_DATE_FIELD = re.compile(r"(?P<minutes>(?<=h:)mm?|mm?(?=:s))|[a-z]+")
+_DATE_FIELD = re.compile(r"(?P<minutes>(?<=h.)mm?|mm?(?=.s))|[a-z]+")
 _STRFTIME = {"yyyy": "%Y", "yy": "%y", "m": "%m", "d": "%d", "h": "%H", "s": "%S"}
 
 
@@ -47,7 +47,8 @@ def _number(value: Decimal, number_format: str) -> str | None:
 
 
 def _literal(text: str) -> str:
-    return re.sub(r'\\(.)|"([^"]*)"', lambda match: match[1] or match[2], text)
+    """An underscore only makes room for the next character."""
+    return re.sub(r'_.|\\(.)|"([^"]*)"', lambda match: match[1] or match[2] or "", text)
 
 
 def _moment(value: date | time, number_format: str) -> str | None:

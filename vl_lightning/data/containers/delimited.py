@@ -115,7 +115,7 @@ def formula_error(text: str, cell_name: str) -> FaultyCell:
 def _record(cells: list[str], names: list[str], verbatim: set[str], request: Request, notes: Iterable[str]) -> Remarked:
     record = Remarked(notes=notes)
     for place, (name, cell) in enumerate(zip(names, cells, strict=False)):
-        if not name and (place == 0 or not cell.strip()):  # pandas leaves its index unnamed
+        if not name and (place == 0 and cell.isdigit() or not cell.strip()):  # pandas leaves its index unnamed
             continue
         name = name or f"column_{place + 1}"
         if cell in _FORMULA_ERRORS and not isinstance(cell, FaultyCell):

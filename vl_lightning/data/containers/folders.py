@@ -58,7 +58,7 @@ def open_media(files: list[Path], root: Path | None, name: str, request: Request
             detail = "no image or video has its name" if _is_text(file.suffix[1:]) else "it is no image or video"
             yield str(file), RowError("no media", detail, "Add one with its name, or move it.")
 
-    fingerprint = fingerprint_of(texts, files, root, request.source, request.use)
+    fingerprint = fingerprint_of(texts, files, root, request.settings)
     return StoredTable(name, None, fingerprint, request.cache, rows)
 
 

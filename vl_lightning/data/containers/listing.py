@@ -27,6 +27,11 @@ def is_media(name: str) -> bool:
     return kind_of(name) in ("image", "video")
 
 
+def absolute(path: Path) -> Path:
+    """Without "..", so that paths can be compared."""
+    return path.resolve() if ".." in path.parts else path.absolute()
+
+
 def visible_files(folder: Path) -> list[Path]:
     """Also through links to folders, but for those that lead back up. A folder that cannot be read is an error."""
     files = []

@@ -12,7 +12,7 @@ from vl_lightning.data.containers.annotations.opening import open_annotated, ope
 from vl_lightning.data.containers.folders import TarTable, open_media
 from vl_lightning.data.containers.held import HeldPath, HeldTable
 from vl_lightning.data.containers.hub import open_hub
-from vl_lightning.data.containers.listing import is_media, is_no_data, visible_files
+from vl_lightning.data.containers.listing import absolute, is_media, is_no_data, visible_files
 from vl_lightning.data.containers.splits import (
     Request,
     files_of_split,
@@ -99,7 +99,7 @@ def _open_folder(folder: Path, request: Request) -> list[Table]:
     files = [] if tables else visible_files(folder)
     if tables := tables or _data_files(files):
         return [_open_file(file, request.without_split()) for file in files_of_split(tables, folder, request)]
-    root = folder.absolute()
+    root = absolute(folder)
     files = [root / file.relative_to(folder) for file in files]
     if table := open_annotated(files, root, str(folder), request):
         return [table]

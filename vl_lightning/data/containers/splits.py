@@ -37,6 +37,11 @@ class Request:
     def split(self) -> str:
         return self.source.split or ("test" if self.predicting else self.use)
 
+    @property
+    def settings(self) -> object:
+        """All that a converted table may depend on."""
+        return replace(self.source, name=None, weight=1.0, type=None), self.use
+
     def choose(self, available: Collection[str], owner: object) -> str:
         """Any rows can be predicted, so there the only split will do."""
         if self.predicting and not self.source.split and len(available) == 1:

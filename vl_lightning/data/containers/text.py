@@ -8,7 +8,7 @@ from pathlib import Path
 from vl_lightning.data import limits
 from vl_lightning.data.containers import sniff, streams
 from vl_lightning.data.containers.annotations import label_studio
-from vl_lightning.data.containers.annotations.form import AnnotatedTable, picture_rows
+from vl_lightning.data.containers.annotations.records import AnnotatedTable, picture_rows
 from vl_lightning.data.containers.decoding import lines_of, text_of
 from vl_lightning.data.containers.delimited import csv_rows
 from vl_lightning.data.containers.splits import Request, require_no_parts
@@ -25,30 +25,27 @@ def open_text(original: Path, request: Request) -> Table:
     path = _unpacked(original, request.cache)
     head = sniff.read_head(path, name)
     form = sniff.text_form(path, name, head)
-    for_request = fingerprint_of([path], name, request.source, request.use)
-    fingerprint = fingerprint_of([path], form) if form in ("json", "jsonl") else for_request
-    in_place = form == "jsonl" and (b"\n" in head or b"\r" not in head)
-    table = StoredTable(
-        name, folder, fingerprint, request.cache, path if in_place else partial(_rows, path, name, form, request)
-    )
+    for_request = fingerprint_of([path], name, request.settings)
     is_json = form in ("json", "jsonl")
+    fingerprint = fingerprint_of([path], form) if is_json else for_request
+    in_place = form == "jsonl" and (b"\n" in head or b"\r" not in head)
+    rows = partial(_rows, path, name, form, request)
+    table = StoredTable(name, folder, fingerprint, request.cache, path if in_place else rows)
     if is_json and len(table) == 1 and head.lstrip().startswith(b"{"):
         return AnnotatedTable(name, folder, for_request, request, partial(unwrapped_rows, table, path, request))
     require_no_parts(original, request)
     if is_json and label_studio.is_task(table.first_record(), name):
-        return AnnotatedTable(
-            name, folder, for_request, request, lambda: picture_rows(label_studio.read(table), request)
-        )
+        tasks = partial(picture_rows, label_studio.read(table), request)
+        return AnnotatedTable(name, folder, for_request, request, tasks)
     return table
 
 
 def open_workbook(path: Path, request: Request) -> Table:
     from vl_lightning.data.containers.workbook import workbook_rows
 
-    fingerprint = fingerprint_of([path], request.source, request.use)
-    return StoredTable(
-        str(path), path.absolute().parent, fingerprint, request.cache, partial(workbook_rows, path, request)
-    )
+    fingerprint = fingerprint_of([path], request.settings)
+    rows = partial(workbook_rows, path, request)
+    return StoredTable(str(path), path.absolute().parent, fingerprint, request.cache, rows)
 
 
 def _rows(path: Path, name: str, form: sniff.Form, request: Request) -> Rows:

@@ -67,7 +67,7 @@ def _rows(sheets: dict[str, ReadOnlyWorksheet], path: Path, request: Request, ha
         f"{path} has pictures on the sheet {chosen!r}, which are not read. Save them as files, and name those in a "
         f"column `image`. If they mean nothing: {_AS_CSV}.",
     )
-    lines = _merged(_lines(sheets[chosen], marks.uncomputed), marks.merged)
+    lines = (line for line in _merged(_lines(sheets[chosen], marks.uncomputed), marks.merged) if line[1])
     top = list(itertools.islice(lines, delimited.HEADER_WITHIN))
     header = delimited.find_header(top, str(path), known)
     below = (line for line in itertools.chain(top, lines) if line[0] > header.line)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vl_lightning.data.containers.annotations import coco, label_studio
-from vl_lightning.data.containers.annotations.form import picture_rows
+from vl_lightning.data.containers.annotations.records import picture_rows
 from vl_lightning.data.containers.splits import Request, part_to_read, require_no_parts
 from vl_lightning.data.containers.stored import StoredTable
 from vl_lightning.data.containers.table import Remarked, Rows
@@ -67,9 +67,9 @@ def unwrapped_rows(table: StoredTable, path: Path, request: Request) -> Rows:
             f"{table.name} has `{key}` beside its rows. Give it as the source's `system`, or add `ignore: [{key}]`.",
         )
     notes = [f"these keys beside the rows are unused: {', '.join(around[:20])}"] if around else []
-    for place, row in _placed(parts[name]):
+    for label, row in _placed(parts[name]):
         yield (
-            f"{table.name}:{name}[{place}]",
+            f"{table.name}:{name}[{label}]",
             Remarked(row, notes).to_json() if isinstance(row, dict) else json.dumps(row),
         )
 
@@ -101,7 +101,7 @@ def _is_columns(content: Object) -> bool:
     """As {"question": [...], "answer": [...]}."""
     if not all(isinstance(column, list) for column in content.values()):
         return False
-    questions = next((content[key] for key in keys.QUESTION if key in content), [])
+    questions: list[Any] = next((content[key] for key in keys.QUESTION if key in content), [])
     lengths = set(map(len, content.values()))
     return len(lengths) == 1 and bool(questions) and all(isinstance(question, str) for question in questions)
 

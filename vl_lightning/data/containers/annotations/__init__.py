@@ -1,1 +1,1 @@
-"""Annotation tools' files as rows. Each reader gives the `Picture`s of `form.py`, which does all the rest."""
+"""Annotation tools' files as rows. Each reader gives the `Picture`s of form.py, and records.py does the rest."""

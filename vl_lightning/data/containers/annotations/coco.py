@@ -7,15 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vl_lightning.data.containers.annotations.form import (
-    Picture,
-    is_set,
-    number,
-    picture_rows,
-    points_of,
-    rectangle,
-    size_of,
-)
+from vl_lightning.data.containers.annotations.form import Picture, is_set, number, points_of, rectangle, size_of
+from vl_lightning.data.containers.annotations.records import picture_rows
 from vl_lightning.data.containers.decoding import decoded
 from vl_lightning.data.containers.splits import Request
 from vl_lightning.data.containers.table import Rows
@@ -52,7 +45,7 @@ def rows(content: Entry, name: str, path: Path, request: Request) -> Rows:
     for place, annotation in enumerate(annotations):
         owner = annotation.get("image_id")
         by_image[_key(owner)].append(annotation)
-        if _key(owner) not in images:
+        if _key(owner) not in images and not request.predicting:
             fault = RowError("unknown image", f"image_id is {brief(owner)}", "List that image under `images`.")
             strays.append(Picture(f"{name}:annotations[{place}]", fault=fault))
     if any("caption" in annotation for annotation in annotations):

@@ -27,7 +27,7 @@ def spellings_of(name: str) -> list[str]:
     return list(dict.fromkeys([path, *ends, *last]))
 
 
-def own_spellings(names: Iterable[str | None]) -> dict[str, list[str]]:
+def distinct_spellings(names: Iterable[str | None]) -> dict[str, list[str]]:
     """For each name, the spellings that no other has: cam1/a.jpg and cam2/a.jpg are not both a.jpg."""
     spelled = {name: spellings_of(name) for name in names if name and not name.startswith("data:")}
     paths = {spellings[0]: spellings for spellings in spelled.values()}

@@ -8,6 +8,7 @@ from vl_lightning.data.containers.annotations.finding import spellings_of
 from vl_lightning.data.containers.annotations.form import Picture, Point, ellipse, number, points_of, rectangle, size_of
 from vl_lightning.data.containers.listing import is_media
 from vl_lightning.data.containers.table import Table
+from vl_lightning.data.layouts import keys
 from vl_lightning.errors import RowError, require
 
 Entry = dict[str, Any]
@@ -24,7 +25,7 @@ def is_task(record: Entry, name: str) -> bool:
         "annotation_id" not in record or not any(isinstance(item, dict) and "x" in item for item in first_items),
         f"{name} is Label Studio's JSON-MIN, which does not tell its boxes' kinds. Export the project as JSON.",
     )
-    if not isinstance(record.get("data"), dict):
+    if not isinstance(record.get("data"), dict) or record.keys() & {*keys.ALL} - {"id"}:
         return False
     if any(isinstance(record.get(key), list) for key in _LISTS):
         return True
@@ -50,7 +51,7 @@ def _read_task(picture: Picture, task: Entry) -> None:
     data = task["data"]
     done = [entry for entry in task.get("annotations") or task.get("completions") or () if not _is_cancelled(entry)]
     # The one that a reviewer marked as right, else the newest.
-    chosen = max(
+    chosen: Entry = max(
         reversed(done), key=lambda entry: (bool(entry.get("ground_truth")), entry.get("updated_at") or ""), default={}
     )
     results = chosen.get("result") or []

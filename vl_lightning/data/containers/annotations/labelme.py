@@ -10,7 +10,7 @@ from vl_lightning.data.containers.annotations.form import Picture, ellipse, poin
 from vl_lightning.data.containers.decoding import decoded
 
 _SHAPES = re.compile(rb'"shapes"\s*:\s*\[')
-_OWN_KEYS = re.compile(rb'"(?:shape_type|imagePath|imageData|line_color)"\s*:')
+_TELLING_KEYS = re.compile(rb'"(?:shape_type|imagePath|imageData|line_color)"\s*:')
 _ENCLOSING = ("rectangle", "polygon", "rotation", "oriented_rectangle")
 _LEFT_OUT = {"points": "point", "linestrip": "line"}
 
@@ -20,7 +20,9 @@ def is_labelme(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         head = file.read(1 << 18)
-    return head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{") and bool(_SHAPES.search(head) and _OWN_KEYS.search(head))
+    return head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{") and bool(
+        _SHAPES.search(head) and _TELLING_KEYS.search(head)
+    )
 
 
 def read(path: Path) -> Picture:
@@ -28,7 +30,8 @@ def read(path: Path) -> Picture:
     with picture.reading("Save it again in LabelMe."):
         content = json.loads(decoded(path.read_bytes(), path), strict=False)
         embedded = content.get("imageData")
-        picture.image = f"data:image/png;base64,{embedded}" if embedded else str(content["imagePath"])
+        picture.image = str(content.get("imagePath") or path.stem)
+        picture.embedded = f"data:image/png;base64,{embedded}" if embedded else None
         picture.size = size_of(content.get("imageWidth"), content.get("imageHeight"))
         for shape in content["shapes"]:
             _add(picture, shape)

@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from vl_lightning.data.containers.annotations.form import Picture, is_set, number, picture_record, rectangle, size_of
+from vl_lightning.data.containers.annotations.form import Picture, is_set, number, rectangle, size_of
+from vl_lightning.data.containers.annotations.records import picture_record
 from vl_lightning.data.containers.splits import Request
 from vl_lightning.data.containers.table import Remarked, Table
 from vl_lightning.data.layouts import RowReader, keys

@@ -2,20 +2,36 @@
 
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from vl_lightning.data.containers import sniff
 from vl_lightning.data.containers.annotations import labelme, xml_tools, yolo
 from vl_lightning.data.containers.annotations.finding import spellings_of
-from vl_lightning.data.containers.annotations.form import AnnotatedTable, Picture, picture_rows
+from vl_lightning.data.containers.annotations.form import Picture
+from vl_lightning.data.containers.annotations.records import AnnotatedTable, picture_rows
 from vl_lightning.data.containers.decoding import lines_of
-from vl_lightning.data.containers.listing import Partners, is_picture, visible_files
-from vl_lightning.data.containers.splits import Request, media_of_split, split_called
+from vl_lightning.data.containers.listing import Partners, absolute, is_picture, visible_files
+from vl_lightning.data.containers.splits import Request, media_of_split, require_no_parts, split_called
 from vl_lightning.data.containers.table import Table, fingerprint_of
 from vl_lightning.errors import RowError
 
 Reader = Callable[[Path], Picture]
+
+
+@dataclass
+class _Files:
+    """Of a tool that saves a file for each image."""
+
+    annotations: list[Path]
+    images: list[Path]
+    lists: list[Path] = field(default_factory=list)
+    """They may name each split's images."""
+    names: list[Path] = field(default_factory=list)
+    """They list the classes."""
+    folder: Path | None = None
+    """Its subfolders may be splits. None where the source names the files themselves."""
 
 
 def open_annotated(files: list[Path], folder: Path, name: str, request: Request) -> Table | None:
@@ -27,10 +43,10 @@ def open_annotated(files: list[Path], folder: Path, name: str, request: Request)
         return _open_cvat(chosen, folder, name, request)
     if "voc" in tools.values():
         lists = [file for file in files if [part.lower() for part in file.parts[-3:-1]] == ["imagesets", "main"]]
-        return _open_paired(list(tools), xml_tools.read_voc, images, lists, [], folder, name, request)
+        return _open_paired(xml_tools.read_voc, _Files(list(tools), images, lists, folder=folder), name, request)
     annotations = [file for file in files if file.suffix.lower() == ".json"]
     if any(map(labelme.is_labelme, annotations[:20])):
-        return _open_paired(annotations, labelme.read, images, [], [], folder, name, request)
+        return _open_paired(labelme.read, _Files(annotations, images, folder=folder), name, request)
 
     names = list(filter(yolo.is_names, files))
     texts = [file for file in files if file.suffix.lower() == ".txt" and not yolo.is_names(file)]
@@ -42,18 +58,18 @@ def open_annotated(files: list[Path], folder: Path, name: str, request: Request)
     if not (names and any(map(yolo.may_be_labels, labels))):
         return None
     reader = partial(yolo.read, labels=yolo.class_names(names))
-    return _open_paired(labels, reader, images, lists, names, folder, name, request)
+    return _open_paired(reader, _Files(labels, images, lists, names, folder), name, request)
 
 
 def open_annotation_files(files: list[Path], request: Request) -> Table | None:
     """The files that a source names by a path or a glob, if they are annotations."""
     first = files[0]
-    folder = first.absolute().parent
+    folder = absolute(first).parent
     if len(files) == 1 and yolo.is_settings(first):
         return yolo.open_settings(first, request)
     if len(files) == 1 and first.suffix.lower() == ".txt" and _lists_images(first):
         return _open_yolo_list(first, request)
-    files = [file.absolute() for file in files]
+    files = list(map(absolute, files))
     images = [file for file in files if is_picture(file)]
     others = sorted(set(files).difference(images))
     tool = others and xml_tools.tool_of(others[0])
@@ -61,8 +77,9 @@ def open_annotation_files(files: list[Path], request: Request) -> Table | None:
         return _open_cvat(others, folder, request.source.path, request)
     if not (tool or others and labelme.is_labelme(others[0])):
         return None
+    require_no_parts(request.source.path, request)
     reader = xml_tools.read_voc if tool else labelme.read
-    return _open_paired(others, reader, images, [], [], None, request.source.path, request)
+    return _open_paired(reader, _Files(others, images), request.source.path, request)
 
 
 def _lists_images(path: Path) -> bool:
@@ -74,14 +91,15 @@ def _split_of_list(path: Path, request: Request) -> bool:
 
 
 def _open_yolo_list(path: Path, request: Request) -> Table | None:
-    folder = path.absolute().parent
+    folder = absolute(path).parent
     names = [file for file in sorted(folder.iterdir()) if yolo.is_names(file)]
     if not names:
         return None
+    require_no_parts(path, request)
     images = yolo.listed_images(path)
     labels = [file for file in map(yolo.label_file, images) if file.is_file()]
     reader = partial(yolo.read, labels=yolo.class_names(names))
-    return _open_paired(labels, reader, images, [], names, None, str(path), request.without_split())
+    return _open_paired(reader, _Files(labels, images, names=names), str(path), request)
 
 
 def _open_cvat(files: list[Path], folder: Path, name: str, request: Request) -> Table:
@@ -101,40 +119,30 @@ def _open_cvat(files: list[Path], folder: Path, name: str, request: Request) -> 
                 if chosen in (None, subset):
                     yield picture
 
-    fingerprint = fingerprint_of(files, request.source, request.use)
+    fingerprint = fingerprint_of(files, request.settings)
     root = files[0].parent if len(files) == 1 else folder
     return AnnotatedTable(name, root, fingerprint, request, lambda: picture_rows(pictures(), request))
 
 
-def _open_paired(
-    annotations: list[Path],
-    read: Reader,
-    images: list[Path],
-    lists: list[Path],
-    names: list[Path],
-    folder: Path | None,
-    name: str,
-    request: Request,
-) -> Table:
-    """For the tools that save a file for each image. `lists` may name each split's images, and `names` the classes."""
-    lists = [file for file in lists if _split_of_list(file, request)]
-    root = folder or (annotations or images)[0].parent
-    elsewhere = [] if images else _images_near(annotations, request)
+def _open_paired(read: Reader, files: _Files, name: str, request: Request) -> Table:
+    lists = [file for file in files.lists if _split_of_list(file, request)]
+    images = files.images or _images_near(files.annotations, request)
 
     def pictures() -> Iterator[Picture]:
-        paired = _paired(annotations, read, images or elsewhere, with_unlabelled=bool(images))
+        paired = _paired(files.annotations, read, images, with_unlabelled=bool(files.images))
         if lists:
             return _listed(paired, lists, name, request)
-        chosen = set(media_of_split(list(paired), folder, request) if folder else paired)
+        chosen = set(media_of_split(list(paired), files.folder, request) if files.folder else paired)
         return (picture for path, picture in paired.items() if path in chosen)
 
-    fingerprint = fingerprint_of([*annotations, *lists, *names], images, elsewhere, request.source, request.use)
+    root = files.folder or (files.annotations or images)[0].parent
+    fingerprint = fingerprint_of([*files.annotations, *lists, *files.names], images, request.settings)
     return AnnotatedTable(name, root, fingerprint, request, lambda: picture_rows(pictures(), request))
 
 
 def _images_near(annotations: list[Path], request: Request) -> list[Path]:
     """For annotations that were given without their images."""
-    images = []
+    images: list[Path] = []
     for folder in sorted({file.parent for file in annotations}):
         images += folder.iterdir()
         for sibling in (folder.parent / name for name in ("images", "JPEGImages")):
@@ -150,7 +158,7 @@ def _paired(annotations: list[Path], read: Reader, images: list[Path], with_unla
     described: set[str] = set()
     for file in annotations:
         pictures[file] = picture = read(file)
-        spellings = spellings_of(picture.image) if picture.image and not picture.image.startswith("data:") else []
+        spellings = spellings_of(picture.image) if picture.image else []
         paths = [Path(os.path.normpath(file.parent / spelling)) for spelling in spellings]
         found = partners.of(file) or [path for path in paths if path in present][:1]
         if not found and paths and is_picture(paths[-1]):
@@ -161,6 +169,8 @@ def _paired(annotations: list[Path], read: Reader, images: list[Path], with_unla
         if found:
             picture.image = str(found[0])
             described.update(map(str, found))
+        if picture.embedded and not partners.of(file):
+            picture.image = picture.embedded
     # Folders without any annotated image, whose files have the names of those that are, hold masks.
     stems = {Path(image).stem for image in described}
     folders = {Path(image).parent for image in described}
@@ -177,9 +187,7 @@ def _listed(pictures: dict[Path, Picture], lists: list[Path], name: str, request
         chosen = "trainval"
     else:
         chosen = request.choose(splits, name)
-    by_image = {
-        Path(picture.image or path): picture for path, picture in pictures.items() if len(picture.image or "") < 4096
-    }
+    by_image = {Path(picture.image or path): picture for path, picture in pictures.items()}
     for file in (file for file in lists if file.stem == chosen):
         if _lists_images(file) and file.parent.name.lower() != "main":
             for image in yolo.listed_images(file):

@@ -1,5 +1,6 @@
 """YOLO: a text file of boxes for each image, with the classes' names in a data.yaml or a list."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,16 +8,10 @@ from typing import Any
 import yaml
 
 from vl_lightning.data.containers.annotations.finding import spellings_of
-from vl_lightning.data.containers.annotations.form import (
-    AnnotatedTable,
-    Picture,
-    number,
-    picture_rows,
-    points_of,
-    rectangle,
-)
+from vl_lightning.data.containers.annotations.form import Picture, number, points_of, rectangle
+from vl_lightning.data.containers.annotations.records import AnnotatedTable, picture_rows
 from vl_lightning.data.containers.decoding import lines_of, text_of
-from vl_lightning.data.containers.listing import is_picture, visible_files
+from vl_lightning.data.containers.listing import IMAGE_FOLDER, absolute, is_picture, visible_files
 from vl_lightning.data.containers.splits import Request, split_called
 from vl_lightning.data.containers.table import fingerprint_of
 from vl_lightning.data.limits import brief
@@ -85,7 +80,7 @@ def open_settings(path: Path, request: Request) -> AnnotatedTable:
     splits = [key for key, value in settings.items() if value and (split_called(key) or key == request.source.split)]
     require(splits, f"{path} names no images. Add a line such as `train: images/train`.")
     entries = settings[request.choose(splits, path)]
-    folder = path.absolute().parent
+    folder = absolute(path).parent
     roots = [folder / str(settings.get("path", "")), folder]
     listed = entries if isinstance(entries, list) else [entries]
     images = [image for entry in listed for image in _images(str(entry), roots, path)]
@@ -107,7 +102,7 @@ def open_settings(path: Path, request: Request) -> AnnotatedTable:
             picture.image = str(image)
             yield picture
 
-    fingerprint = fingerprint_of([path, *files], images, request.source, request.use)
+    fingerprint = fingerprint_of([path, *files], images, request.settings)
     return AnnotatedTable(str(path), folder, fingerprint, request, lambda: picture_rows(pictures(), request))
 
 
@@ -136,16 +131,16 @@ def _images(entry: str, roots: list[Path], path: Path) -> list[Path]:
 
 def listed_images(path: Path) -> list[Path]:
     names = (line.strip() for line in lines_of(path) if line.strip())
-    folder = path.absolute().parent
-    return [_found(name, [folder]) or folder / name for name in names]
+    folder = absolute(path).parent
+    return [_found(name, [folder, folder / "images"]) or folder / name for name in names]
 
 
 def _found(name: str, roots: list[Path]) -> Path | None:
     """Exports write ../train/images for train/images, and data/ before a list's paths."""
-    # The last part alone would find another split's folder or file.
-    spellings = spellings_of(name)
-    spellings = [spellings[0], *(spelling for spelling in spellings[1:] if "/" in spelling or len(spellings) <= 2)]
-    candidates = (root / spelling for spelling in spellings for root in roots)
+    whole, *ends = spellings_of(name)
+    # Of val/images, the last part alone would find the images of every split.
+    spellings = [whole, *(end for end in ends if not IMAGE_FOLDER.fullmatch(end))]
+    candidates = (Path(os.path.normpath(root / spelling)) for spelling in spellings for root in roots)
     return next((candidate for candidate in candidates if candidate.exists()), None)
 
 
