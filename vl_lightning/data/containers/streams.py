@@ -37,7 +37,7 @@ def text_rows(lines: Iterable[str], request: Request) -> Rows:
     for number, line in line_rows(lines):
         name, tab, text = line.partition("\t")
         if not tab and (match := _NAME_THEN_TEXT.fullmatch(line)):
-            name, text = match[1], match[2] or ""
+            name, text = match.groups("")
         kind = kind_of(name)
         if kind not in ("image", "video") or "\t" in text:
             yield number, RowError("invalid line", limits.brief(line), remedy)

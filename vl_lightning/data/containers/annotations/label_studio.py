@@ -121,11 +121,13 @@ def _outline(kind: str, value: Entry, size: tuple[float, float] | None) -> list[
     if degrees and size is None:
         raise KeyError("original_width")
     width, height = size or (100, 100)
-    across, down = ("width", "height") if kind == "rectangle" else ("radiusX", "radiusY")
-    x, extent_x = (number(value[key]) * width / 100 for key in ("x", across))
-    y, extent_y = (number(value[key]) * height / 100 for key in ("y", down))
+
+    def in_pixels(across: str, down: str) -> Point:
+        return number(value[across]) * width / 100, number(value[down]) * height / 100
+
+    anchor = in_pixels("x", "y")
     if kind == "rectangle":
-        points = rectangle(x, y, extent_x, extent_y, degrees, pivot=(x, y))
+        points = rectangle(*anchor, *in_pixels("width", "height"), degrees, pivot=anchor)
     else:
-        points = ellipse(x, y, extent_x, extent_y, degrees)
+        points = ellipse(*anchor, *in_pixels("radiusX", "radiusY"), degrees)
     return [(x / width, y / height) for x, y in points]

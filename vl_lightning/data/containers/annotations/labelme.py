@@ -20,9 +20,8 @@ def is_labelme(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         head = file.read(1 << 18)
-    return head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{") and bool(
-        _SHAPES.search(head) and _TELLING_KEYS.search(head)
-    )
+    is_object = head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{")
+    return is_object and bool(_SHAPES.search(head) and _TELLING_KEYS.search(head))
 
 
 def read(path: Path) -> Picture:
