@@ -53,7 +53,7 @@ def test_an_object_with_a_row_under_each_key(rows, tmp_path):
     write(tmp_path, {"a.json": {"q1": QA, "q2": chat, "q3": 7}, "b.json": {"version": 2, "data": {"q1": QA}}})
     assert rows("a.json") == [(0, "Q", "A"), (0, "Q", "A"), ("a.json:[q3]", "not an object")]
     assert [sample.row.id for sample in rows.samples] == ["q1", "q2"]
-    assert rows("b.json") == [(0, "Q", "A")]
+    assert rows("b.json") == [(0, "Q", "A")] and "unused: version" in rows.notes
     write(
         tmp_path, {"a.png": None, "c.json": {"a.png": "A kite"}, "d.json": {"question": ["Q", "R"], "answer": [1, 2]}}
     )

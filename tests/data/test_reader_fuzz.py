@@ -7,13 +7,16 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+from folders import write
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from media_files import image_bytes, noise, numbered_frames, write_video
+from test_annotations import SETS
 from test_containers import LINES, RECORDS, as_csv, records, write_stream
 from test_layouts import CALL, TEXT, TOOL, chat, llava
 
 from vl_lightning.data.containers import open_tables
+from vl_lightning.data.containers.table import Remarked
 from vl_lightning.data.layouts import RowReader, keys
 from vl_lightning.data.media import load_frames, load_image, probe_image, probe_video
 from vl_lightning.data.row import Box, Image, Ref, Video
@@ -120,6 +123,24 @@ def test_containers(folder, tmp_path_factory, data):
             assert table.where(index).startswith(str(path))
             with suppress(RowError):
                 assert RowReader(Source("rows"), folder)(table.record(index)).turns
+
+
+@fuzz(100)
+@given(st.sampled_from(sorted(SETS)), st.data())
+def test_annotations(tmp_path_factory, tool, data):
+    root = tmp_path_factory.mktemp("case")
+    name = data.draw(st.sampled_from([name for name, text in SETS[tool].items() if text]))
+    text = SETS[tool][name]
+    is_json = ".json" in name and data.draw(st.booleans())
+    content = (
+        json.dumps(changed(data.draw, json.loads(text)), default=str) if is_json else damaged(data.draw, text.encode())
+    )
+    write(root, SETS[tool] | {name: content})
+    with suppress(UserError):
+        for table in open_tables(Source(str(root)), data.draw(st.sampled_from(["train", "predict"])), root / ".cache"):
+            for record in table.readable(range(len(table))):
+                boxes = record.get("detections", ()) if isinstance(record, Remarked) else ()
+                assert all(len(entry["bbox"]) == 4 and entry["label"] for entry in boxes)
 
 
 @fuzz(60)
