@@ -3,8 +3,12 @@
 import numpy as np
 import PIL.Image
 import pytest
+from chats import write_rows
+from data_sets import attached, losses
 from media_files import image_bytes, noise, pdf_bytes, tiff_bytes
+from runs import fit
 
+import vl_lightning
 from vl_lightning.data.media import documents, load_image, pages, probe_image, with_pages
 from vl_lightning.data.row import Box, Image, Turn
 from vl_lightning.errors import RowError
@@ -96,3 +100,40 @@ def test_a_box_stays_on_its_picture():
     assert refusal(Image(TIFF), Box((1, 1, 2, 2))) == "box on several pages"
     assert refusal(Image(PDF), Box((1, 1, 2, 2)), pages=2) == "box in pixels on a PDF"
     assert parts_of(Image(PDF), Box((0, 0, 1, 1), relative=True), pages=2)[1].image == 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm"])
+def test_each_page_is_planned_unrendered_and_rendered_at_the_models_size(family, models, tmp_path, monkeypatch):
+    (tmp_path / "report.pdf").write_bytes(PDF)
+    row = {"image": "report.pdf", "question": "<image>Total?", "answer": "6"}
+    path = write_rows(
+        tmp_path / "rows.jsonl", [row, row | {"pages": [1, 3]}, row | {"pages": "2-3"}, row | {"pages": [4]}]
+    )
+    data = attached(models(family), path)
+    with monkeypatch.context() as patch:
+        patch.delattr("vl_lightning.data.media.pdf.render")
+        rows = data.dataset("train")
+    assert rows.problems[3].kind == "no such page" and not any(rows.unused.values())
+    assert [[item.page for item in rows.sample(n).media] for n in range(3)] == [[1, 2, 3], [1, 3], [2, 3]]
+    assert len(set(rows.columns["media_content"])) == 3 and len(rows.keys()) == 1
+    media = rows.sample(0).media
+    assert [item.load().unique().tolist() for item in media] == [[grey] for grey in GREYS]
+    assert len({item.key for item in media}) == 3 and len(media[0].load()) == np.prod(media[0].grid)
+    [picture] = media[0].pictures()
+    tiles = media[0].grid[0]
+    assert picture.size == media[0].load().numel() * (
+        1 / 2 if family == "qwen3_vl" else max(tiles - 1, 1) / tiles  # a frame is doubled; a tile shows the whole
+    )
+
+
+@pytest.mark.slow
+def test_a_tiff_trains_and_is_asked_about_as_its_pages_are(models, tmp_path):
+    pictures = [noise(seed=seed) for seed in range(2)]
+    (tmp_path / "scan.tif").write_bytes(tiff_bytes(*((picture, {}) for picture in pictures)))
+    given = {"document": str(tmp_path / "scan.tif"), "pictures": list(map(image_bytes, pictures))}
+    for name, images in given.items():
+        fit(models(), [{"images": images, "question": "?", "answer": "A"}], tmp_path / name)
+    assert losses(tmp_path / "document") == losses(tmp_path / "pictures")
+    assistant = vl_lightning.load(models(), device="cpu")
+    answers = [assistant.ask("?", images, max_new_tokens=8) for images in given.values()]
+    assert answers[0] == answers[1]

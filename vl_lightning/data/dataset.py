@@ -24,6 +24,10 @@ from vl_lightning.pack import Problem
 
 InputRows = Sequence[int] | np.ndarray
 """Places among all rows of all sources, usable or not."""
+_SHRINK_MEDIA = (
+    "Raise data.max_length; lower data.max_pixels, data.video_max_pixels or data.video_max_frames; or shorten the "
+    "text. A size that the row sets itself (resized_width, min_pixels, nframes) wins over those."
+)
 
 
 @dataclass
@@ -243,8 +247,7 @@ class Dataset:
                 self._input_where(row),
                 "row too long",
                 f"it has {longest[row]} tokens{with_samples}, and data.max_length is {max_length}",
-                "Raise data.max_length; lower data.max_pixels, data.video_max_pixels or data.video_max_frames; "
-                "or shorten the text.",
+                _SHRINK_MEDIA if self._all_columns["patches"][row] else "Raise data.max_length, or shorten the text.",
             )
 
     def _rows_but(self, bad_rows: np.ndarray) -> Iterator[np.ndarray]:

@@ -7,22 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
+from vl_lightning.data.media.identity import MediaFile
 from vl_lightning.data.row import Row
 from vl_lightning.pack import IGNORE, Exchange, Grid, PixelStats
-
-
-@dataclass(frozen=True)
-class MediaFile:
-    """A file on disk, behind a URL or inside a row."""
-
-    digest: str
-    """Of all its bytes."""
-    path: str = ""
-    size: int = 0
-    url: str = field(default="", repr=False)
-    """It may be signed: never show or store it."""
-    stamp: str = ""
-    """Changes when the file does: its status on disk, or the URL's ETag."""
 
 
 @dataclass

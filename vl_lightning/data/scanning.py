@@ -11,9 +11,9 @@ import xxhash
 from vl_lightning.data.encoding import ChatSource
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.media.download import Download, download_if_changed
-from vl_lightning.data.media.identity import identify, remembering_in, stamp_of
+from vl_lightning.data.media.identity import MediaFile, identify, remembering_in, stamp_of
 from vl_lightning.data.row import Image, Row, Video
-from vl_lightning.data.sample import Media, MediaFile, Sample, SampleSource
+from vl_lightning.data.sample import Media, Sample, SampleSource
 from vl_lightning.data.urls import is_url
 from vl_lightning.errors import RowError
 from vl_lightning.pack import IGNORE, Problem

@@ -12,8 +12,9 @@ import xxhash
 
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.holdout import held_out, linked_groups
+from vl_lightning.data.media.identity import MediaFile
 from vl_lightning.data.parallel import in_chunks
-from vl_lightning.data.sample import Media, MediaFile
+from vl_lightning.data.sample import Media
 from vl_lightning.data.scanning import COLUMNS, ORIGINS, key_of, question_of
 from vl_lightning.errors import RowError
 

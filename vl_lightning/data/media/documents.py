@@ -37,7 +37,7 @@ def with_pages(turns: tuple[Turn, ...], record: Mapping[str, Any]) -> tuple[Turn
     shown: list[list[Image]] = []
     for image, document in zip(images, documents, strict=True):
         room = MAX_PAGES_IN_A_ROW - sum(map(len, shown))
-        shown.append(_pages(document, getattr(image, "pages", None) or pages, room) if document else [image])
+        shown.append(_pages(document, image.pages or pages, room) if document else [image])
     remaining = iter(shown)
 
     def parts_for(part: Part) -> list[Any]:
@@ -50,9 +50,8 @@ def with_pages(turns: tuple[Turn, ...], record: Mapping[str, Any]) -> tuple[Turn
 
 def _document(image: Image, has_pages: bool) -> _Document | None:
     source = image.source
-    has_own_pages = getattr(image, "pages", None) is not None
     if isinstance(source, str) and is_url(source):
-        if not (has_pages or has_own_pages or public_url(source).lower().endswith((".pdf", ".tif", ".tiff"))):
+        if not (has_pages or image.pages or public_url(source).lower().endswith((".pdf", ".tif", ".tiff"))):
             return None  # a download just to look would double the traffic; the probe refuses one of several pages
         source = fetched(source)
     try:
@@ -61,7 +60,7 @@ def _document(image: Image, has_pages: bool) -> _Document | None:
         if has_pages:  # or the missing file would show as an unread key
             raise
         return None
-    if has_own_pages and not form:
+    if image.pages and not form:
         raise RowError("pages of a picture", f"{name_of(source)} is no PDF or TIFF", "Remove its `pages`.")
     return _Document(replace(image, source=source), form) if form else None
 

@@ -6,18 +6,32 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import xxhash
 
 from vl_lightning.data.media.access import open_source, unreadable
 from vl_lightning.data.media.download import Download
-from vl_lightning.data.sample import MediaFile
 from vl_lightning.files import digest
 
 _WORTH_REMEMBERING = 256 << 10  # a smaller file is read about as fast as a note on it
 _BLOCK_BYTES = 1 << 20
 _store: ContextVar[Path | None] = ContextVar("store", default=None)
+
+
+@dataclass(frozen=True)
+class MediaFile:
+    """A file on disk, behind a URL or inside a row."""
+
+    digest: str
+    """Of all its bytes."""
+    path: str = ""
+    size: int = 0
+    url: str = field(default="", repr=False)
+    """It may be signed: never show or store it."""
+    stamp: str = ""
+    """Changes when the file does: its status on disk, or the URL's ETag."""
 
 
 @contextmanager
