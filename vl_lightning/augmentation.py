@@ -72,7 +72,8 @@ def _made(given: object) -> Any:
     spec = {"class_path": given} if isinstance(given, str) else given
     if not (isinstance(spec, Mapping) and "class_path" in spec and set(spec) <= {"class_path", "init_args"}):
         raise UserError(f"data.transform has {given!r}. Give a callable, or {{class_path, init_args}}, or a list.")
-    path, arguments = str(spec["class_path"]), dict(spec.get("init_args") or {})
+    path = str(spec["class_path"])
+    arguments = dict(spec.get("init_args") or {})
     found = import_class(path if "." in path else f"{v2.__name__}.{path}", "data.transform")
     if "transforms" in arguments:
         arguments["transforms"] = _made(arguments["transforms"])
@@ -90,16 +91,18 @@ def _keeps_boxes(transform: Any) -> bool:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
 
 
 def _as_pixels(picture: Any) -> np.ndarray:

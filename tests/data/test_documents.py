@@ -84,7 +84,8 @@ def test_a_form_shows_what_was_filled_in():
 
 
 def test_thumbnails_and_animation_frames_are_no_pages():
-    small, large = np.zeros((4, 4), np.uint8), np.full((6, 8), 9, np.uint8)
+    small = np.zeros((4, 4), np.uint8)
+    large = np.full((6, 8), 9, np.uint8)
     content = tiff_bytes((small, {254: 1}), (large, {}), (small, {254: 1}), (large + 1, {254: 2, 274: 6}))
     assert greys(content) == [9, 10]
     assert [probe_image(page) for page in parts_of(Image(content))] == [(8, 6), (6, 8)]

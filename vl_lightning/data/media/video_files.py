@@ -70,7 +70,8 @@ def _declared_size(file: BinaryIO, head: bytes) -> int:
         unknown = (1 << 7 * width) - 1
         length = int.from_bytes(head[segment : segment + width]) & unknown
         return 0 if length == unknown or segment < 4 else segment + width + length
-    end, size = 0, file.seek(0, 2)
+    end = 0
+    size = file.seek(0, 2)
     while head[4:8] in _MP4_BOXES:
         length = int.from_bytes(head[:4])
         length = int.from_bytes(head[8:16]) if length == 1 else length

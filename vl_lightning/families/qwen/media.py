@@ -26,7 +26,8 @@ _DEFAULT_FPS = 2.0
 
 
 def configure_processor(processor: ProcessorMixin, settings: Preprocessing) -> None:
-    images, videos = processor.image_processor, processor.video_processor
+    images = processor.image_processor
+    videos = processor.video_processor
     longest = settings.max_pixels or max(images.size["longest_edge"], settings.min_pixels or 0)
     shortest = settings.min_pixels or min(images.size["shortest_edge"], longest)
     images.size = type(images.size)(shortest_edge=shortest, longest_edge=longest)
@@ -49,7 +50,8 @@ def _is_qwen2(videos: BaseVideoProcessor) -> bool:
 
 def _frame_limit(videos: BaseVideoProcessor, pixels: int) -> dict[str, Any]:
     """The video processor's settings that hold each frame to `pixels`."""
-    size, shortest = type(videos.size), videos.size["shortest_edge"]
+    size = type(videos.size)
+    shortest = videos.size["shortest_edge"]
     if _is_qwen2(videos):
         return {"size": size(shortest_edge=min(shortest, pixels), longest_edge=pixels)}
     # From Qwen3 on, `size` bounds the whole video, and a frame may always have 1.05 x shortest_edge.
@@ -65,8 +67,11 @@ class QwenPlanner:
     """Makes a `Media` from a file's header. Pixels stay uint8; the device normalises them."""
 
     def __init__(self, processor: ProcessorMixin, patch: int, frames_per_step: int, merge: int) -> None:
-        self.images, self.videos = processor.image_processor, processor.video_processor
-        self.patch, self.frames_per_step, self.merge = patch, frames_per_step, merge
+        self.images = processor.image_processor
+        self.videos = processor.video_processor
+        self.patch = patch
+        self.frames_per_step = frames_per_step
+        self.merge = merge
         for part in (self.images, self.videos):
             require(
                 part.patch_size == patch,
@@ -160,7 +165,9 @@ class QwenPlanner:
 
     def _patches(self, frames: Tensor) -> Tensor:
         """(frames, 3, H, W) -> (patches, values), with the patches that merge into one token next to each other."""
-        step, merge, patch = self.frames_per_step, self.merge, self.patch
+        step = self.frames_per_step
+        merge = self.merge
+        patch = self.patch
         count, channels, height, width = frames.shape
         cells = frames.reshape(
             count // step, step, channels, height // self._cell, merge, patch, width // self._cell, merge, patch

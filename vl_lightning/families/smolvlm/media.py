@@ -27,7 +27,8 @@ _MOST_TILES_ALONG = 6  # the vocabulary has tokens for no more rows and columns
 def configure_processor(processor: ProcessorMixin, settings: Preprocessing, takes_video: bool) -> None:
     """An image's longer edge is always resized to `size`, so the pixel limits come down to tiles along that edge."""
     images = processor.image_processor
-    tile, longest = images.max_image_size["longest_edge"], images.size["longest_edge"]
+    tile = images.max_image_size["longest_edge"]
+    longest = images.size["longest_edge"]
     if settings.max_pixels:
         longest = _longest_edge(settings.max_pixels, tile)
     elif settings.min_pixels and settings.min_pixels > longest**2:
@@ -41,7 +42,8 @@ def configure_processor(processor: ProcessorMixin, settings: Preprocessing, take
             require(not getattr(settings, key), f"data.{key} is set, but {NO_VIDEO}. Remove it, or use SmolVLM2.")
         return
     videos = processor.video_processor
-    videos.fps, videos.num_frames = settings.video_fps or videos.fps, settings.video_max_frames or videos.num_frames
+    videos.fps = settings.video_fps or videos.fps
+    videos.num_frames = settings.video_max_frames or videos.num_frames
     if hasattr(videos, "video_sampling"):  # on loading, it wins over those two
         videos.video_sampling |= {"fps": videos.fps, "max_frames": videos.num_frames}
 
@@ -52,8 +54,11 @@ def _longest_edge(max_pixels: int, tile: int) -> int:
 
 class SmolPlanner:
     def __init__(self, processor: ProcessorMixin, patch: int, side: int, tile_tokens: int, takes_video: bool) -> None:
-        self.processor, self.patch, self.side = processor, patch, side
-        self.images, self.videos = processor.image_processor, processor.video_processor if takes_video else None
+        self.processor = processor
+        self.patch = patch
+        self.side = side
+        self.images = processor.image_processor
+        self.videos = processor.video_processor if takes_video else None
         self.tile = self.images.max_image_size["longest_edge"]
         require(
             self.tile // patch == side and processor.image_seq_len == tile_tokens,
@@ -95,13 +100,13 @@ class SmolPlanner:
             raise RowError("video not taken", NO_VIDEO, "Use SmolVLM2, or give some frames as images.")
         info = probe_video(video)
         clip = clip_of(video, info)
-        own_rate = len(clip) / (clip.end - clip.start)
-        rate = own_rate if isinstance(video.source, tuple) else video.fps or self.videos.fps  # listed frames all count
-        metadata = VideoMetadata(len(clip), own_rate, duration=clip.end - clip.start)
-        picks = self.videos.sample_frames(metadata, video.frames, fps=own_rate if video.frames else rate)
+        clip_rate = len(clip) / (clip.end - clip.start)
+        rate = clip_rate if isinstance(video.source, tuple) else video.fps or self.videos.fps  # listed frames all count
+        metadata = VideoMetadata(len(clip), clip_rate, duration=clip.end - clip.start)
+        picks = self.videos.sample_frames(metadata, video.frames, fps=clip_rate if video.frames else rate)
         frames = clip.frames[np.asarray(picks)].tolist()
         times = clip.times[np.asarray(picks)].round(6).tolist()
-        shown = SimpleNamespace(fps=own_rate, timestamps=times, duration=round(info.duration, 6))
+        shown = SimpleNamespace(fps=clip_rate, timestamps=times, duration=round(info.duration, 6))
         inputs = {"video_metadata": [shown], "pixel_values": np.empty((1, len(frames), 0))}
         scale = self.videos.size["longest_edge"] / max(info.width, info.height)
         seen_size = (max(1, round(info.width * scale)), max(1, round(info.height * scale)))
@@ -133,7 +138,8 @@ class SmolPlanner:
         return self._patches(tiles["pixel_values"][0].to(torch.uint8))
 
     def _video_patches(self, pictures: Iterable[np.ndarray]) -> Tensor:
-        videos, size = self.processor.video_processor, SizeDict(**self.processor.video_processor.size)
+        videos = self.processor.video_processor
+        size = SizeDict(**videos.size)
         decoded = (channels_first(frame)[None] for frame in pictures)
         return self._patches(torch.cat([videos.resize(frame, size, videos.resample) for frame in decoded]))
 
