@@ -57,7 +57,7 @@ def score(name, prediction, *references):
         ("box_accuracy", "[0, 0, 10, 10] [0, 0, 10, 10]", ["[0, 0, 10, 10]"], 0.5),
         ("box_accuracy", "[0, 0, 10, 10]", ["[0, 0, 10, 10] [0, 0, 10, 9]"], 0.5),
         ("box_accuracy", "[1, 0, 11, 9] [-3, 0, 7, 9]", ["[0, 0, 10, 9] [4, 0, 14, 9]"], 1),  # Greedy finds one pair.
-        ("miou", "From 2 to 6 seconds. Or 4 to 8.", ["From 4.0 to 8.0 seconds."], 1 / 3),
+        ("miou", "From 2 to 6 seconds. Then 4 to 8.", ["From 4.0 to 8.0 seconds."], 1 / 3),
         ("r1@0.3", "From 2 to 6 seconds.", ["4 - 8"], 1),
         ("r1@0.35", "From 2 to 6 seconds.", ["4 - 8"], 0),
         ("r1@0.5", "0.1 - 0.3", ["0.1 - 0.5"], 1),

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import torch
 from chats import chat, write_rows
 from commands import run_cli
 from lightning.pytorch import Callback
@@ -11,7 +10,7 @@ from post_training import FixedGRPO, picture_questions, sometimes, trl_grpo, vow
 from runs import distance, fit, history, weights
 from short_runs import fit_arguments, outcome
 
-from vl_lightning import GRPO, LoRA, UserError
+from vl_lightning import GRPO, LoRA
 from vl_lightning.families.registry import FAMILIES
 
 slow = pytest.mark.slow
@@ -150,39 +149,6 @@ def test_a_large_group_is_spread_over_packs(models, mixed, tmp_path):
     model = {"objective": GRPO([vowels], 8, 20, beta=0.1)}
     fit(models(), path, tmp_path, model, {"max_pack_tokens": 100}, callbacks=[seen])
     assert sum(len(pack.rows) for pack in seen.packs) == 8 and max(len(pack.input_ids) for pack in seen.packs) <= 100
-
-
-def raises(completions, difficulty):
-    return [1 / value for value in difficulty]
-
-
-def gives_nan(completions, difficulty):
-    return [torch.nan if value == 0 else 1.0 for value in difficulty]
-
-
-@pytest.mark.parametrize(("reward", "cause"), [(raises, "ZeroDivisionError"), (gives_nan, "gave nan")])
-def test_a_broken_reward_names_the_row(reward, cause, models, tmp_path):
-    path = write_rows(tmp_path / "rows.jsonl", [chat("a", difficulty=(n - 18) ** 2) for n in range(20)])
-    with pytest.raises(UserError, match=f"rows.jsonl:19: the reward {reward.__name__} .*{cause}"):
-        fit(models(), path, tmp_path, {"objective": GRPO([reward], 2, 2)}, {"global_batch_size": 20})
-
-
-def test_check_scores_the_references(models, tmp_path):
-    rows = [{"problem": "2+2?", "answer": "4"}, {"problem": "Why?", "answer": "<answer>So.</answer>"}]
-    path = write_rows(tmp_path / "rows.jsonl", rows)
-
-    def check(*rewards, length=8192):
-        objective = json.dumps({"class_path": "GRPO", "init_args": {"rewards": rewards}})
-        arguments = ["--model.name_or_path", models(), "--data.train", path, "--data.max_length", length]
-        return run_cli("check", *arguments, "--model.objective", objective)
-
-    result = check("number", "exact_match", "format")
-    assert result.code == 0 and "number: mean 1 on 1 of 2 rows" in result.out and "format: mean 0" in result.out
-    result = check("box_iou", "exact_match")
-    assert result.code == 1 and "box_iou applies to no row" in result.out
-    result = check("test_grpo.raises")
-    assert result.code == 1 and "rows.jsonl:1: the reward raises failed" in result.err
-    assert "and up to 256 to sample" in check("number", length=260).out
 
 
 @slow

@@ -82,18 +82,29 @@ class _Check(_DataCLI):
             sys.exit(1)
         for split in splits:
             data.verify_split(split)
+        faults += self._try_scores(splits)
         if "train" in splits:
-            faults = self._try_rewards() + self._estimate_memory()
+            faults += self._estimate_memory()
         if faults:
             sys.exit(1)
         say("No problems.")
 
-    def _try_rewards(self) -> list[str]:
-        objective, dataset = self.model.settings.objective, self.datamodule.dataset("train")
-        if not isinstance(objective, GRPO):
-            return []
-        lines, faults = reward_check.describe(objective, dataset, reward_check.score_references(objective, dataset))
-        say(printable("\n".join([*lines, ""])))
+    def _try_scores(self, splits: list[str]) -> list[str]:
+        """The rewards on every split that they will score, and the metrics likewise."""
+        settings = self.model.settings
+        scored = [split for split in splits if split != "predict"]
+        evaluated = [split for split in scored if split != "train"] or scored
+        faults = []
+        for split in scored:
+            dataset = self.datamodule.dataset(split)
+            found = []
+            if isinstance(settings.objective, GRPO) and len(dataset):
+                found.append(reward_check.check_rewards(settings.objective, dataset))
+            if split in evaluated and settings.scorer.names:
+                found.append(reward_check.check_metrics(settings.scorer, dataset))
+            if lines := [line for findings in found for line in findings.lines + findings.faults]:
+                say(printable("\n".join([f"data.{split}: {lines[0]}", *lines[1:], ""])))
+            faults += [fault for findings in found for fault in findings.faults]
         return faults
 
     def _estimate_memory(self) -> list[str]:

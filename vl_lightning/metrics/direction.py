@@ -15,4 +15,8 @@ def is_of_one_part(name: str) -> bool:
 def lower_is_better(name: str, declared: Mapping[str, bool]) -> bool:
     """`declared` has the answers of the metrics that give one themselves."""
     last = name.rpartition("/")[2]
+    if "reward_failed" in name.split("/"):
+        return True
+    if "reward" in name.split("/")[:-1]:  # as a reward, an error rate is negative
+        return False
     return not is_of_one_part(name) and declared.get(last, bool(_FALLS.search(last)))

@@ -1,42 +1,48 @@
 """F1 over labelled boxes and over the fields of JSON, in all and for each class or field."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from vl_lightning.families.box_parsing import parse_boxes
 from vl_lightning.metrics.overlap import pairs
+from vl_lightning.metrics.parsing import offers_another, says_none
 from vl_lightning.metrics.text import NOT_JSON, json_in
 
 
-class Counts(NamedTuple):
-    """Each by class or field."""
+class Part(NamedTuple):
+    """One class or field in one answer. F1 is the total over the count."""
 
-    right: Counter[str]
-    predicted: Counter[str]
-    expected: Counter[str]
-
-    def f1(self, part: str | None = None) -> float:
-        right, predicted, expected = (own.total() if part is None else own[part] for own in self)
-        return 2 * right / (predicted + expected) if predicted + expected else 1.0
+    total: int
+    """Twice those that are right."""
+    count: int
+    """Those that are predicted, and those that are expected."""
+    expected: int
 
 
-def summed(rows: Sequence[Counts]) -> Counts:
-    total = Counts(Counter(), Counter(), Counter())
-    for row in rows:
-        for column, own in zip(total, row, strict=True):
-            column.update(own)
-    return total
+class Comparison(NamedTuple):
+    parts: dict[str, Part]
+    is_read: bool
 
 
-def box_counts(prediction: str, reference: str, threshold: float) -> Counts | None:
-    """None unless the reference has boxes, or is an empty list."""
-    predicted, expected = _boxes_by_label(prediction), _boxes_by_label(reference)
-    if not expected and json_in(reference) != []:
+def _parts(right: Counter[str], predicted: Counter[str], expected: Counter[str]) -> dict[str, Part]:
+    return {name: Part(2 * right[name], count, expected[name]) for name, count in (predicted + expected).items()}
+
+
+def compare_boxes(prediction: str, reference: str, threshold: float) -> Comparison | None:
+    """None unless the reference has boxes, or says that there are none."""
+    expected = _boxes_by_label(reference)
+    if not expected and not says_none(reference):
         return None
+    predicted = _boxes_by_label(prediction)
+    if sum(map(len, predicted.values())) > 1 and offers_another(prediction):
+        predicted = {}
+    is_read = bool(predicted) or says_none(prediction)
+    if not is_read and not expected:
+        return Comparison({"": Part(0, 1, 0)}, False)  # costs as much as one invented box
     right = {label: pairs(predicted.get(label, []), boxes, threshold) for label, boxes in expected.items()}
     sizes = (Counter({label: len(boxes) for label, boxes in side.items()}) for side in (predicted, expected))
-    return Counts(Counter(right), *sizes)
+    return Comparison(_parts(Counter(right), *sizes), is_read)
 
 
 def _boxes_by_label(text: str) -> dict[str, list[tuple[float, ...]]]:
@@ -47,13 +53,16 @@ def _boxes_by_label(text: str) -> dict[str, list[tuple[float, ...]]]:
     return found
 
 
-def json_counts(prediction: str, reference: str) -> Counts | None:
+def compare_json(prediction: str, reference: str) -> Comparison | None:
     """None unless the reference is a JSON object or list."""
-    truth, answer = json_in(reference), json_in(prediction)
+    truth = json_in(reference)
     if not isinstance(truth, dict | list):
         return None
-    expected, predicted = set(_leaves(truth)), set() if answer is NOT_JSON else set(_leaves(answer))
-    return Counts(*(Counter(_field(path) for path, *_ in side) for side in (predicted & expected, predicted, expected)))
+    answer = json_in(prediction)
+    expected = set(_leaves(truth))
+    predicted = set() if answer is NOT_JSON else set(_leaves(answer))
+    sizes = (Counter(_field(path) for path, *_ in side) for side in (predicted & expected, predicted, expected))
+    return Comparison(_parts(*sizes), answer is not NOT_JSON)
 
 
 def _leaves(value: Any) -> Iterator[tuple[tuple[str | int, ...], bool, Any]]:

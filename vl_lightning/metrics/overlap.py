@@ -1,13 +1,25 @@
-"""Scores by intersection over union, for boxes and for time spans."""
+"""Scores by overlap, for boxes, points and time spans."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from vl_lightning.families.box_parsing import parse_boxes
+
 Extent = Sequence[float]
 """The low corner, then the high one: (start, end) or (x1, y1, x2, y2)."""
+Point = tuple[float, float]
+
+_COORDINATE = r"""["']?(-?\d{1,9}+(?:\.\d++)?+)["']?"""
+_CLICK = re.compile(
+    rf"""\(\s*+{_COORDINATE}\s*+,\s*+{_COORDINATE}\s*+\)
+    | \bx1?["']?\s*+[=:]\s*+{_COORDINATE} [\s,]++ ["']?y1?["']?\s*+[=:]\s*+{_COORDINATE}
+    | (?:<point>|^)\s*+{_COORDINATE} [\s,]++ {_COORDINATE} \s*+(?:</point>|$)""",
+    re.VERBOSE,
+)
 
 
 def iou(first: Extent, second: Extent) -> float:
@@ -44,3 +56,21 @@ def box_accuracy(predicted: Sequence[Extent], expected: Sequence[Extent], thresh
 def pairs(predicted: Sequence[Extent], expected: Sequence[Extent], threshold: float) -> int:
     fits = np.array([[reaches(iou(box, true), threshold) for box in predicted] for true in expected], ndmin=2)
     return int(fits[linear_sum_assignment(fits, maximize=True)].sum())
+
+
+def mean_iou(predicted: Sequence[Extent], expected: Sequence[Extent]) -> float:
+    """Of the best one-to-one pairing, over the longer list: a missed box and an extra box cost the same."""
+    overlaps = np.array([[iou(box, true) for box in predicted] for true in expected], ndmin=2)
+    return float(overlaps[linear_sum_assignment(overlaps, maximize=True)].sum()) / max(len(predicted), len(expected), 1)
+
+
+def points_in(text: str) -> list[Point]:
+    """Points as a model writes them, or as in click(x=1, y=2). A box stands for its centre."""
+    found = [box.values for box in parse_boxes(text)]
+    if not found:
+        found = [tuple(float(value) for value in match.groups() if value) for match in _CLICK.finditer(text)]
+    return [((values[0] + values[-2]) / 2, (values[1] + values[-1]) / 2) for values in found]
+
+
+def holds(box: Extent, point: Point) -> bool:
+    return box[0] <= point[0] <= box[2] and box[1] <= point[1] <= box[3]

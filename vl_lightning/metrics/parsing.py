@@ -1,10 +1,12 @@
-"""Finding time spans in generated text.
+"""Finding time spans in generated text, and what a text says of its spans or boxes.
 
 The text may be anything, cut off anywhere. So nothing here raises, and every repeat in a pattern is
 bounded or possessive, which keeps the time linear.
 """
 
 import re
+
+from vl_lightning.metrics.reading import DOUBT
 
 Span = tuple[float, float]
 
@@ -19,6 +21,22 @@ _SPAN = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_NONE = re.compile(
+    r"""(?:```(?:json)?\s*+)? (?: \[\s*+\] | \{\s*+"\w++"\s*+:\s*+\[\s*+\]\s*+\} ) (?:\s*+```)?
+    | (?:there[ ](?:are|is)[ ])? none \.?""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_ANOTHER = re.compile(rf"(?i){DOUBT}(?:\W|from|at|between|else|it is|box_start|bbox_2d){{0,24}}+\d")
+
+
+def says_none(text: str) -> bool:
+    """Whether it says that there is nothing to find. A text in which nothing can be read does not."""
+    return bool(_NONE.fullmatch(text))
+
+
+def offers_another(text: str) -> bool:
+    """Whether a box or span follows a word such as "or"."""
+    return bool(_ANOTHER.search(re.sub(r'"label"\s*+:\s*+"[^"]*+"', "label", text)))
 
 
 def parse_spans(text: str) -> list[Span]:

@@ -1,11 +1,27 @@
-"""An answer as it is given to the user."""
+"""A generated text as it is given to metrics, and to the user."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from vl_lightning.data.encoding import without_thinking
 from vl_lightning.families.box_parsing import parse_boxes
+from vl_lightning.metrics.answer import Answer
+from vl_lightning.metrics.reading import final_answer
 from vl_lightning.pack import Exchange, Generated
+
+
+def answer_to(exchange: Exchange, generated: Generated, where: str = "") -> Answer:
+    return Answer(
+        generated.text,
+        exchange.references,
+        exchange.spans,
+        exchange.options,
+        exchange.question,
+        exchange.turns,
+        exchange.columns,
+        tuple(generated.ids),
+        where,
+    )
 
 
 def boxes_in_pixels(text: str, exchange: Exchange) -> list[dict[str, Any]]:
@@ -15,13 +31,15 @@ def boxes_in_pixels(text: str, exchange: Exchange) -> list[dict[str, Any]]:
         return []
     return [
         {"box": [round(value * scale[axis % 2], 1) for axis, value in enumerate(box.values)], "label": box.label}
-        for box in parse_boxes(text)
+        for box in parse_boxes(final_answer(text).text)
     ]
 
 
 def prediction_record(exchange: Exchange, generated: Generated | None, of_heads: Mapping[str, Any]) -> dict[str, Any]:
     answer = generated.text if generated else None
     record: dict[str, Any] = {"prediction": answer and without_thinking(answer)}
+    if answer is not None:
+        record["final_answer"] = final_answer(answer).text
     if generated and generated.truncated:
         record["truncated"] = True
     if answer and answer != record["prediction"]:

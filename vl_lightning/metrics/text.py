@@ -21,6 +21,23 @@ def caseless_match(prediction: str, references: Sequence[str]) -> float:
     return exact_match(prediction.casefold(), [reference.casefold() for reference in references])
 
 
+def relaxed_accuracy(prediction: str, references: Sequence[str]) -> float:
+    """A number within 5% of the reference, or else the same text without case (Masry et al., 2022)."""
+    given = _chart_number(prediction)
+    for truth in map(_chart_number, references):
+        if given is not None and truth is not None and abs(given - truth) <= abs(truth) / 20:
+            return 1.0
+    return caseless_match(prediction, references)
+
+
+def _chart_number(text: str) -> Decimal | None:
+    """As in ChartQA's usual script, 12% is 0.12."""
+    number = re.fullmatch(r"([-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d{1,3})?) ?(%?)", text.strip())
+    if not number or len(number[1]) > 100:
+        return None
+    return Decimal(number[1]) / (100 if number[2] else 1)
+
+
 def vqa_accuracy(prediction: str, references: Sequence[str]) -> float:
     """min(1, agreeing references / 3), averaged over leaving each reference out (Antol et al., 2015).
 

@@ -53,6 +53,7 @@ class Policy(Protocol):
     rank: int
     step: int
     """The optimizer steps that are done."""
+    total_steps: int
     step_in_epoch: int
     seed: int
     state: dict[str, Tensor]

@@ -4,22 +4,28 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vl_lightning.console import printable, say
 from vl_lightning.data.row import Row
 from vl_lightning.data.sample import Sample
-from vl_lightning.errors import RowError, UserError, require, require_choice
+from vl_lightning.errors import StopWithCheckpoint, require, require_choice
 from vl_lightning.files import seed_of
+from vl_lightning.metrics.predictions import answer_to
 from vl_lightning.objectives import rollouts
 from vl_lightning.objectives.base import Objective, Policy, Scored, Term, Terms
-from vl_lightning.objectives.rewards import Asked, Rewards
 from vl_lightning.objectives.rollouts import Group, Groups, Key
 from vl_lightning.options import Generation, require_positive
 from vl_lightning.pack import IGNORE, Batch, Generated, StepTotals, upload
+from vl_lightning.rewards import Judge
+from vl_lightning.rewards.base import Reward, Step
+from vl_lightning.rewards.rows import require_usable
+from vl_lightning.rewards.weighted import Failures, Rewarded, Rewards, joined
 
 _LARGEST_EXPONENT = 20.0
 
@@ -38,7 +44,8 @@ class GRPO(Objective):
     """Samples answers to each prompt, rewards them, and learns from the differences.
 
     Args:
-        rewards: Names of metrics, `format`, or functions, as objects or import paths.
+        rewards: Names of metrics, `format`, functions or their import paths, a `Judge`, or another trainer's reward
+            in its wrapper, as in {from_trl: trl.rewards.accuracy_reward}.
         generations: Samples for each prompt.
         max_new_tokens: The longest sample.
         temperature: Of the sampling, and of the probabilities that train.
@@ -51,13 +58,14 @@ class GRPO(Objective):
         clip: With several updates: how far the probability ratio may fall below 1 and still get a gradient.
         clip_high: Likewise above 1. Null: as `clip`.
         ratio: Take that ratio for each token, or as the geometric mean over a sample.
+        reward_timeout: Seconds after which one call of a reward function counts as failed.
     """
 
     takes = "prompts"
 
     def __init__(
         self,
-        rewards: list[str | Callable[..., Any]],
+        rewards: list[str | dict | Callable[..., Any] | Reward | Judge],  # a bare dict, which the parser leaves alone
         generations: int = 8,
         max_new_tokens: int = 256,
         temperature: float = 1.0,
@@ -70,15 +78,20 @@ class GRPO(Objective):
         clip: float = 0.2,
         clip_high: float | None = None,
         ratio: Literal["token", "sequence"] = "token",
+        *,
+        reward_timeout: float = 120.0,
     ) -> None:
         require(generations >= 2, f"model.objective.generations is {generations}; a group needs at least 2 samples.")
         require_positive("model.objective", max_new_tokens=max_new_tokens, temperature=temperature, updates=updates)
-        require_positive("model.objective", clip=clip, clip_high=clip_high)
+        require_positive("model.objective", clip=clip, clip_high=clip_high, reward_timeout=reward_timeout)
         require(beta >= 0, f"model.objective.beta is {beta}; it must be 0 or more.")
         require_choice("model.objective.loss", loss, ("dapo", "grpo", "dr_grpo"))
         require_choice("model.objective.ratio", ratio, ("token", "sequence"))
-        self.rewards = Rewards(rewards, reward_weights)
-        self.init_args["rewards"] = [reward.path for reward in self.rewards.each]
+        self.rewards = Rewards(rewards, reward_weights, reward_timeout)
+        self.init_args["rewards"] = [reward.stored for reward in self.rewards.each]
+        self.init_args.pop("reward_timeout", None)  # It may change when the run resumes.
+        self._failures = Failures(self.rewards.names)
+        self._failed_in_validation: set[str] = set()
         self.generations, self.max_new_tokens, self.temperature = generations, max_new_tokens, temperature
         self.beta, self.uses_reference, self.kind = beta, beta > 0, loss
         self.scale_rewards, self.drop_truncated, self.updates = scale_rewards, drop_truncated, updates
@@ -89,12 +102,7 @@ class GRPO(Objective):
         return tuple(name for reward in self.rewards.each for name in reward.columns)
 
     def variants(self, row: Row) -> list[Row]:
-        has_reference = row.turns[-1].role == "assistant" or row.answers or row.spans
-        if not has_reference and all(reward.needs_reference for reward in self.rewards.each):
-            detail = (
-                f"the rewards compare with a right answer, and the row's keys are {', '.join(map(str, row.fields))}"
-            )
-            raise RowError("no reference", detail, "Name its key in the source, as in `columns: {answer: label}`.")
+        require_usable(row, self.rewards.each)
         return [row]
 
     def sample(self, batches: list[Batch], seeds: list[list[int]], policy: Policy) -> list[list[list[Generated]]]:
@@ -164,27 +172,35 @@ class GRPO(Objective):
         seeds = [[seed_of(policy.seed, policy.step, key) for key in own] for own in keys]
         answers = sum(self.sample(batches, seeds, policy), [])
         seconds = time.perf_counter() - started
-        own = zip(sum(keys, []), map(Group, answers, self._rewarded(batches, answers, policy)), strict=True)
-        ranks = policy.from_every_rank((dict(own), seconds))
-        groups = dict(sorted(item for found, _ in ranks for item in found.items()))
-        policy.log({"sampling_seconds": max(seconds for _, seconds in ranks)})
+        rewarded = self._rewarded(batches, answers, policy)
+        by_row = rewarded.values.reshape(len(answers), self.generations, len(self.rewards.names))
+        drawn = zip(chain.from_iterable(keys), map(Group, answers, by_row), strict=True)
+        ranks = policy.from_every_rank((dict(drawn), seconds, rewarded))
+        self._note_failures(joined([rewarded for _, _, rewarded in ranks]), policy)
+        groups = dict(sorted(item for found, _, _ in ranks for item in found.items()))
+        policy.log({"sampling_seconds": max(seconds for _, seconds, _ in ranks)})
         policy.show(rollouts.shown(groups, self.rewards))
         return groups
 
-    def _rewarded(
-        self, batches: list[Batch], answers: Sequence[Sequence[Generated]], policy: Policy
-    ) -> list[np.ndarray]:
-        """A failure on one rank is raised on all."""
+    def _rewarded(self, batches: list[Batch], answers: Sequence[Sequence[Generated]], policy: Policy) -> Rewarded:
+        """`answers` has those of each row of the batches."""
         rows = [(policy.where(number), sample.exchange) for batch in batches for number, sample in batch.samples]
-        asked = [Asked(where, it, own) for (where, it), own in zip(rows, answers, strict=True) if it]
-        values, failure = [], None
-        try:
-            values = self.rewards(asked)
-        except UserError as error:
-            failure = error
-        for message in filter(None, policy.from_every_rank(failure and str(failure))):
-            raise UserError(message) from failure
-        return values
+        asked = [
+            answer_to(exchange, answer, where)
+            for (where, exchange), group in zip(rows, answers, strict=True)
+            for answer in group
+            if exchange
+        ]
+        return self.rewards(asked, Step(policy.step, max(policy.total_steps, 1)))
+
+    def _note_failures(self, rewarded: Rewarded, policy: Policy) -> None:
+        """Of all ranks, so that they all stop together."""
+        policy.log(self.rewards.figures(rewarded))
+        warnings = self._failures.note(rewarded)
+        if reason := self._failures.reason_to_stop(rewarded):
+            raise StopWithCheckpoint(reason)
+        for warning in warnings:
+            say(printable(warning))
 
     def _to_train(self, groups: Groups, has_other_losses: bool) -> tuple[dict[Key, list[_Trained]], float]:
         """The samples that add to the gradient, and the step's divisor, in which the others count too."""
@@ -203,14 +219,25 @@ class GRPO(Objective):
 
     def _judge_answers(self, batches: list[Batch], policy: Policy) -> None:
         """In validation, the rewards of the answers that `model.generation` has given."""
-        values = iter(self._rewarded(batches, [[answer] for it in batches for answer in it.answers or []], policy))
-        names = ["reward", *(f"reward/{name}" for name in self.rewards.names)]
+        rewarded = self._rewarded(batches, [[answer] for batch in batches for answer in batch.answers or []], policy)
+        figures = {"reward": self.rewards.total(rewarded.values)}
+        for column, (name, reward) in enumerate(zip(self.rewards.names, self.rewards.each, strict=True)):
+            figures[f"reward/{name}"] = rewarded.values[:, column]
+            if not reward.is_built_in:
+                figures[f"reward_failed/{name}"] = rewarded.failed[:, column].astype(float)
+        for name in rewarded.causes.keys() - self._failed_in_validation:
+            self._failed_in_validation.add(name)
+            say(printable(f"{rewarded.causes[name]} It counts as None, and the scores have reward_failed/{name}."))
+        start = 0
         for batch in batches:
-            by_place = [next(values)[0] for _ in batch.samples]
-            each = np.array([by_place[row.place] for row in batch.pack.rows]).reshape(-1, len(names) - 1)
+            places = [start + row.place for row in batch.pack.rows]
+            start += len(batch.samples)
+            device = batch.pack.input_ids.device
             batch.pack.extras["judged"] = {
-                name: Term(upload(np.nan_to_num(own), batch.pack.input_ids.device), list(own == own), 1, weight=0.0)
-                for name, own in zip(names, [self.rewards.total(each), *each.T], strict=True)
+                name: Term(
+                    upload(np.nan_to_num(values[places]), device), list(~np.isnan(values[places])), 1, weight=0.0
+                )
+                for name, values in figures.items()
             }
 
 

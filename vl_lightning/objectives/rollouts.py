@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vl_lightning.objectives.rewards import Rewards
 from vl_lightning.pack import Generated
+from vl_lightning.rewards.weighted import Rewards
 
 Key = tuple[int, int]
 """A row's number, and how often it has come in this step before."""

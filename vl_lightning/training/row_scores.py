@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import fsum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vl_lightning.data.encoding import without_thinking
 from vl_lightning.metrics import Answer
+from vl_lightning.metrics.predictions import answer_to
+from vl_lightning.metrics.scorer import Marks
 from vl_lightning.objectives import Terms
 from vl_lightning.pack import Batch, Exchange, Generated
 
@@ -31,12 +32,15 @@ class RowScore:
     head_predictions: dict[str, Any]
     answer: Generated | None
     exchange: Exchange | None
+    marks: Marks = field(default_factory=Marks)
+    """Of its answer, by the run's metrics."""
+    head_scores: dict[str, float] = field(default_factory=dict)
 
     @property
     def scored_answer(self) -> Answer | None:
         if self.answer is None or self.exchange is None:
             return None
-        return Answer(without_thinking(self.answer.text), self.exchange.references, self.exchange.spans)
+        return answer_to(self.exchange, self.answer)
 
 
 class PackResult:

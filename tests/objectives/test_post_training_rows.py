@@ -1,67 +1,10 @@
-"""What the built-in rewards give, and what a user's function gets."""
+"""The rows that DPO and GRPO read."""
 
-import numpy as np
 import pytest
 from chats import write_rows
 from data_sets import attached, labelled_runs
 
-from vl_lightning import DPO, GRPO, UserError
-from vl_lightning.objectives.rewards import Asked, Rewards
-from vl_lightning.pack import Exchange, Generated
-
-
-def reward(given, text, *references, **columns):
-    exchange = Exchange(None, "Why?", references, (), None, columns=columns)
-    [[[value]]] = Rewards([given], None)([Asked("here", exchange, [Generated(text, False, [1, 2])])])
-    return None if np.isnan(value) else value
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "reference", "value"),
-    [
-        ("format", "<think>a\nb</think>\n<answer>c</answer>", "", 1),
-        ("format", "<think>a</think><answer>c</answer><answer>d</answer>", "", 0),
-        ("format", "<answer>c</answer>", "", 0),
-        ("exact_match", "<think>dog</think><answer> cat </answer>", "<answer>cat</answer>", 1),
-        ("exact_match", "<think>cat", "cat", 0),
-        ("cer", "cot", "cat", -1 / 3),
-        ("number", "First 3, so 1,200.0 in all.", "1200", 1),
-        ("number", r"\boxed{\frac{1}{2}} of 4", ".5", 1),
-        ("number", "It is -3", "3", 0),
-        ("number", "none", "3", 0),
-        ("number", "3", "three", None),
-        ("choice", "The answer is B.", "B. a cat", 1),
-        ("choice", "(b)", "B", 1),
-        ("choice", "A cat", "A", 0),
-        ("choice", "(A) or (B)", "A", 0),
-        ("choice", "A", "cat", None),
-        ("box_iou", "[0, 0, 10, 10]", "<|box_start|>(0,0),(10,20)<|box_end|>", 0.5),
-        ("box_iou", "[0, 0, 10, 10] [50, 50, 60, 60]", "[0, 0, 10, 10]", 0.5),
-        ("box_iou", "nowhere", "[0, 0, 10, 10]", 0),
-        ("miou", "from 2 to 4 seconds", "3 - 4 s", 0.5),
-        ("r1@0.5", "from 2 to 4 seconds", "3 - 4 s", 1),
-        ("torchmetrics.text.WordErrorRate", "a b", "a c", -0.5),
-    ],
-)
-def test_built_in_rewards(name, text, reference, value):
-    assert reward(name, text, reference) == (value if value is None else pytest.approx(value))
-
-
-def test_a_function_gets_what_it_names_or_everything():
-    got = {}
-
-    def everything(**arguments):
-        got.update(arguments)
-        return [None]
-
-    assert reward(everything, "So.", "Thus.", level=3) is None
-    given = {"completions": ["So."], "completion_ids": [[1, 2]], "prompts": ["Why?"], "references": [["Thus."]]}
-    assert got == given | {"level": [3]}
-    assert reward(lambda level, absent, scale=2: [level[0] * scale + (absent == [None])], "", level=3) == 7
-    with pytest.raises(UserError, match="gave 2 values for 1 completions"):
-        reward(lambda completions: [1, 2], "")
-    with pytest.raises(UserError, match="no metric 'exact_mach'. Did you mean 'exact_match'"):
-        GRPO(["exact_mach"])
+from vl_lightning import DPO, GRPO
 
 
 def user(text):
@@ -133,3 +76,15 @@ def test_a_prompt_that_no_reward_could_score_is_refused(models, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "gold": "7"}])
     [problem] = attached(models(), path, {"objective": GRPO(["number"])}).dataset("train").problems.values()
     assert problem.kind == "no reference" and "gold" in problem.detail
+
+
+def test_an_object_is_refused_as_the_reference_of_a_text_metric(models, tmp_path):
+    path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "solution": {"total": 7, "line": 3}}])
+
+    def problems(*rewards, **source):
+        data = attached(models(), {"path": path} | source, {"objective": GRPO(list(rewards))})
+        return list(data.dataset("train").problems.values())
+
+    [problem] = problems("number", "format")
+    assert problem.kind == "reference is an object" and "{answer: solution.total}" in problem.remedy
+    assert not problems("number", columns={"answer": "solution.total"}) and not problems("json_f1")
