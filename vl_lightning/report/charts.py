@@ -15,6 +15,7 @@ MAX_POINTS = 150
 MAX_DOTS = 30
 _LARGEST = 1e100  # Anything beyond has diverged, and could overflow the arithmetic of an axis.
 
+_NOT_DRAWN = ("test/", "test_", "val_low/", "val_high/")
 _TITLES = {
     "train/grad_norm": "Gradient norm",
     "train/tokens_per_s": "Tokens per second",
@@ -70,7 +71,9 @@ def overlaid(runs: dict[str, dict[str, Curve]]) -> list[Chart]:
 
 
 def _drawable(curves: dict[str, Curve]) -> dict[str, Curve]:
-    names = [name for name in curves if name != "epoch" and not name.startswith("test/") and not is_of_one_part(name)]
+    names = [
+        name for name in curves if name != "epoch" and not name.startswith(_NOT_DRAWN) and not is_of_one_part(name)
+    ]
     finite = {name: {step: value for step, value in curves[name].items() if abs(value) < _LARGEST} for name in names}
     return {name: curve for name, curve in finite.items() if curve}
 
@@ -85,6 +88,10 @@ def _group(name: str, columns: Iterable[str]) -> tuple[int, str]:
             return 0, "Loss"
         case ["train" | "val", "reward", *_]:
             return -1, "Reward"
+        case ["train" | "val", "reward_failed" | "reward_retried", *_]:
+            return 4, "Share of rewards that failed or were retried"
+        case ["val_unread", *_]:
+            return 3, "Share of answers that could not be read"
         case ["train", metric] if f"val/{metric}" in columns:
             return 2, metric
         case ["val", *_, metric] | ["train", "token_accuracy" as metric]:

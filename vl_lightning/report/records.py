@@ -12,7 +12,7 @@ import yaml
 
 from vl_lightning.errors import require
 from vl_lightning.files import read_json
-from vl_lightning.run_folder import RunFolder
+from vl_lightning.run_folder import DESCRIPTION, RunFolder
 
 SHOWN_PER_KIND = 10
 
@@ -42,11 +42,15 @@ class RunRecords:
         self.samples: dict[str, Any] = self._read(folder.samples, read_json)
         self.evaluations: list[Any] = self._read(folder.evaluations, json_lines).get("lines", [])
         self.changes: list[Any] = self._read(folder.changes, json_lines).get("lines", [])
+        self._predictions = {"val": folder.val_predictions, "test": folder.test_predictions}
+        self._scored_lines: dict[str, dict[object, dict[str, Any]]] = {}
         require(
             any((path / name).exists() for name in self._looked_for),
             f"{path} is not a run folder: it has none of {', '.join(self._looked_for)}. "
             "Give the folder that was the run's trainer.default_root_dir.",
         )
+        self.description: dict[str, Any] = self._read(_description_in(folder), read_json)
+        """Of the run's result."""
 
     @property
     def lower_is_better(self) -> dict[str, bool]:
@@ -55,6 +59,15 @@ class RunRecords:
                 return declared
         return {}
 
+    def scored_lines(self, split: str) -> dict[object, dict[str, Any]]:
+        """The predictions of its latest validation or test, by what tells that two runs were asked the same."""
+        if split not in self._scored_lines:
+            lines = self._read(self._predictions[split], json_lines).get("lines", [])
+            self._scored_lines[split] = {
+                (line["row"], str(line["id"]), str(line.get("references"))): line for line in lines if "scores" in line
+            }
+        return self._scored_lines[split]
+
     def _read(self, file: Path, reader: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
         self._looked_for.append(file.name)
         try:
@@ -62,6 +75,12 @@ class RunRecords:
         except (OSError, ValueError, RecursionError, csv.Error, yaml.YAMLError):
             self.unreadable.append(file.name)
             return {}
+
+
+def _description_in(folder: RunFolder) -> Path:
+    """A run that has not ended has only checkpoints."""
+    result = folder.result / DESCRIPTION
+    return result if result.is_file() else max(folder.checkpoints.glob(f"step-*/{DESCRIPTION}"), default=result)
 
 
 def _config(path: Path) -> dict[str, Any]:
