@@ -75,7 +75,8 @@ class Visibility:
 
     def rows(self) -> list[np.ndarray]:
         """`visible`, row by row and on the host. A row shares the opening of the row before it."""
-        rows, start = [np.arange(0)], 0
+        rows = [np.arange(0)]
+        start = 0
         for segment in self.segments:
             rows.append(np.concatenate([rows[-1][: segment.shared], np.arange(start, start + segment.length)]))
             start += segment.length
@@ -194,7 +195,8 @@ class Batch:
     """What a loader yields. Not a dataclass, so that Lightning moves it whole and casts none of its floats."""
 
     def __init__(self, pack: Pack, step: StepTotals, broken: dict[int, Problem]) -> None:
-        self.pack, self.step = pack, step
+        self.pack = pack
+        self.step = step
         self.broken = broken
         """Rows that passed the index but failed to load, by number."""
         self.samples: list[tuple[int, Sample]] = []

@@ -39,7 +39,8 @@ class _DataCLI(KitCLI):
         super().before_instantiate_classes()
         self.config.model.merge_adapter = False
         self.strategy = self.config.trainer.strategy
-        self.config.trainer.logger, self.config.trainer.strategy = False, "auto"
+        self.config.trainer.logger = False
+        self.config.trainer.strategy = "auto"
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         return None
@@ -67,7 +68,7 @@ class _Check(_DataCLI):
         require(self.config.show >= 0, f"--show is {self.config.show}; it must be 0 or more.")
         sheet = self.config.sheet and Path(self.config.sheet)
         require(not (sheet and sheet.exists()), f"{sheet} exists. Remove it, or give another --sheet.")
-        bad, faults = 0, list[str]()
+        bad = 0
         data.attach(self.model)
         with suppress(UserError):  # raised again below, after the problems of the splits before it
             data.attach(self.model, splits)
@@ -82,7 +83,7 @@ class _Check(_DataCLI):
             sys.exit(1)
         for split in splits:
             data.verify_split(split)
-        faults += self._try_scores(splits)
+        faults = self._try_scores(splits)
         if "train" in splits:
             faults += self._estimate_memory()
         if faults:
@@ -108,9 +109,11 @@ class _Check(_DataCLI):
         return faults
 
     def _estimate_memory(self) -> list[str]:
-        trainer, size = self.config.trainer, self.config.device_memory_gb
+        trainer = self.config.trainer
+        size = self.config.device_memory_gb
         require(size is None or size > 0, f"--device_memory_gb is {size}; it must be above 0.")
-        devices, (stage, offload) = planned_devices(trainer), sharding_of(self.strategy)
+        devices = planned_devices(trainer)
+        (stage, offload) = sharding_of(self.strategy)
         dtype = torch.float32 if str(trainer.precision).startswith("32") else torch.bfloat16
         needed = estimate(self.model.tuning, self.model.settings, self.datamodule, dtype, devices, stage, offload)
         text, fits = needed.describe(size and size * 1e9)
@@ -118,7 +121,8 @@ class _Check(_DataCLI):
         return [] if fits else [text]
 
     def _describe(self, split: str, dataset: Dataset) -> None:
-        data, stats = self.datamodule, summary.statistics(dataset)
+        data = self.datamodule
+        stats = summary.statistics(dataset)
         say(summary.headline(split, stats))
         if len(dataset):
             say(summary.histogram(stats))
@@ -150,7 +154,9 @@ class _Preset(_DataCLI):
         parser.add_argument("--split", choices=_SPLITS[:3], default="train", help="The data to write.")
 
     def perform(self) -> None:
-        data, out, split = self.datamodule, Path(self.config.out), self.config.split
+        data = self.datamodule
+        out = Path(self.config.out)
+        split = self.config.split
         require(out.suffix == ".safetensors", f"--out is {out}; a preset's name ends in .safetensors.")
         require(not out.exists(), f"{out} exists. Remove it, or give another --out.")
         require(not self.model.tuning.heads, "A preset holds no head targets. Remove model.heads.")

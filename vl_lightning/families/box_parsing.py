@@ -37,7 +37,8 @@ def parse_boxes(text: str) -> list[TextBox]:
     found: list[tuple[tuple[float, ...], str | None, dict[str, str]]] = []
     # A JSON label may follow its box, so a box keeps its enclosing object and reads the label at the end.
     objects: list[dict[str, str]] = [{}]
-    ref, previous_end = None, 0
+    ref = None
+    previous_end = 0
     for token in _BOX_TOKEN.finditer(text):
         if text[previous_end : token.start()].strip(" \n,:"):
             ref = None  # A name covers only the boxes that follow it directly.

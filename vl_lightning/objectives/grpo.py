@@ -92,10 +92,17 @@ class GRPO(Objective):
         self.init_args.pop("reward_timeout", None)  # It may change when the run resumes.
         self._failures = Failures(self.rewards.names)
         self._failed_in_validation: set[str] = set()
-        self.generations, self.max_new_tokens, self.temperature = generations, max_new_tokens, temperature
-        self.beta, self.uses_reference, self.kind = beta, beta > 0, loss
-        self.scale_rewards, self.drop_truncated, self.updates = scale_rewards, drop_truncated, updates
-        self.bounds, self.ratio = (1 - clip, 1 + (clip_high or clip)), ratio
+        self.generations = generations
+        self.max_new_tokens = max_new_tokens
+        self.temperature = temperature
+        self.beta = beta
+        self.uses_reference = beta > 0
+        self.kind = loss
+        self.scale_rewards = scale_rewards
+        self.drop_truncated = drop_truncated
+        self.updates = updates
+        self.bounds = (1 - clip, 1 + (clip_high or clip))
+        self.ratio = ratio
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -119,10 +126,12 @@ class GRPO(Objective):
         policy.log({"loss": 0.0} | rollouts.figures(groups, self.rewards))
 
         trained, divisor = self._to_train(groups, policy.has_other_losses)
-        prompts = dict(zip(sum(keys, []), (sample for batch in batches for _, sample in batch.samples), strict=True))
-        own = [trained.get(key, []) for key in prompts]
-        packed = [[(it.key[0], _continued(prompts[it.key], groups, it)) for it in group] for group in own]
-        flat, everywhere = sum(own, []), sum(map(len, trained.values()))
+        samples = (sample for batch in batches for _, sample in batch.samples)
+        prompts = dict(zip(chain.from_iterable(keys), samples, strict=True))
+        by_prompt = [trained.get(key, []) for key in prompts]
+        packed = [[(row.key[0], _continued(prompts[row.key], groups, row)) for row in rows] for rows in by_prompt]
+        flat = list(chain.from_iterable(by_prompt))
+        everywhere = sum(map(len, trained.values()))
         by_batch = [[flat[place] for place in places] for places in policy.repack(batches, packed)]
         if self.updates > 1 and is_fresh:
             _note_old_log_probs(batches, by_batch, groups, policy)
@@ -142,7 +151,9 @@ class GRPO(Objective):
                 batch.pack.extras["old"] = upload(np.array(old, np.float32), device)
 
     def loss(self, scored: Scored, step: StepTotals) -> Terms:
-        pack, extras, log_probs = scored.pack, scored.pack.extras, scored.log_probs
+        pack = scored.pack
+        extras = scored.pack.extras
+        log_probs = scored.log_probs
         if "judged" in extras:
             return extras["judged"]
         lengths = [row.labels for row in pack.rows]
@@ -153,24 +164,28 @@ class GRPO(Objective):
         log_ratio = by_token = (log_probs - extras.get("old", log_probs.detach())).clamp(max=_LARGEST_EXPONENT)
         if self.ratio == "sequence":
             log_ratio = (scored.by_row(log_ratio) / scored.by_row(torch.ones_like(log_ratio)))[pack.label_rows]
-        ratio, advantages = log_ratio.exp(), extras["advantages"][pack.label_rows]
-        free, clipped = ratio * advantages, ratio.clamp(*self.bounds) * advantages
-        losses, terms = -torch.minimum(free, clipped), {}
+        ratio = log_ratio.exp()
+        advantages = extras["advantages"][pack.label_rows]
+        free = ratio * advantages
+        clipped = ratio.clamp(*self.bounds) * advantages
+        losses = -torch.minimum(free, clipped)
+        terms = {}
         if self.updates > 1:
             terms["clipped_share"] = logged(clipped < free)
         if self.beta:
             gap = (extras["reference"] - log_probs).clamp(max=_LARGEST_EXPONENT)
             # The ratio is 1 on fresh samples, but its gradient makes this that of the true divergence.
             divergence = (gap.exp() - gap - 1) * by_token.exp()
-            losses, terms["kl"] = losses + self.beta * divergence, logged(divergence)
+            losses = losses + self.beta * divergence
+            terms["kl"] = logged(divergence)
         sums = scored.by_row(losses) * extras["weights"]
         return {"loss": Term(sums, [extras["count"]] * len(lengths), extras["divisor"])} | terms
 
     def _sampled(self, batches: list[Batch], keys: list[list[Key]], policy: Policy) -> Groups:
         """Those of all ranks."""
         started = time.perf_counter()
-        seeds = [[seed_of(policy.seed, policy.step, key) for key in own] for own in keys]
-        answers = sum(self.sample(batches, seeds, policy), [])
+        seeds = [[seed_of(policy.seed, policy.step, key) for key in of_batch] for of_batch in keys]
+        answers = list(chain.from_iterable(self.sample(batches, seeds, policy)))
         seconds = time.perf_counter() - started
         rewarded = self._rewarded(batches, answers, policy)
         by_row = rewarded.values.reshape(len(answers), self.generations, len(self.rewards.names))
@@ -204,13 +219,14 @@ class GRPO(Objective):
 
     def _to_train(self, groups: Groups, has_other_losses: bool) -> tuple[dict[Key, list[_Trained]], float]:
         """The samples that add to the gradient, and the step's divisor, in which the others count too."""
-        trained, tokens = dict[Key, list[_Trained]](), 0
+        trained: dict[Key, list[_Trained]] = {}
+        tokens = 0
         for key, group in groups.items():
             trained[key] = []
             advantages = rollouts.advantages(self.rewards.total(group.rewards), self.scale_rewards)
             for copy, (answer, advantage) in enumerate(zip(group.answers, advantages.tolist(), strict=True)):
                 counts = not (self.drop_truncated and answer.truncated)
-                tokens += counts * len(answer.ids)
+                tokens += len(answer.ids) if counts else 0
                 if counts and (advantage or self.beta) or has_other_losses and copy == 0:
                     weight = counts / (len(answer.ids) if self.kind == "grpo" else 1)
                     trained[key].append(_Trained(key, copy, advantage, weight))
@@ -243,20 +259,22 @@ class GRPO(Objective):
 
 def _keys(batches: list[Batch], policy: Policy) -> list[list[Key]]:
     """Of this rank's rows, by batch. A row with a weight above 1 can come twice in a step, on any ranks."""
-    own = [[number for number, _ in batch.samples] for batch in batches]
-    seen = Counter(number for rank in policy.from_every_rank(own)[: policy.rank] for number in sum(rank, []))
+    by_batch = [[number for number, _ in batch.samples] for batch in batches]
+    earlier_ranks = policy.from_every_rank(list(chain.from_iterable(by_batch)))[: policy.rank]
+    seen = Counter(chain.from_iterable(earlier_ranks))
 
     def key(number: int) -> Key:
         seen[number] += 1
         return number, seen[number] - 1
 
-    return [[key(number) for number in numbers] for numbers in own]
+    return [[key(number) for number in numbers] for numbers in by_batch]
 
 
 def _continued(prompt: Sample, groups: Groups, trained: _Trained) -> Sample:
     """The sampled ids themselves are trained on: their text might be tokenised otherwise."""
     ids = np.array(groups[trained.key].answers[trained.copy].ids, np.int64)
-    input_ids, labels = np.append(prompt.input_ids, ids), np.append(np.full(len(prompt.input_ids), IGNORE), ids)
+    input_ids = np.append(prompt.input_ids, ids)
+    labels = np.append(np.full(len(prompt.input_ids), IGNORE), ids)
     targets = prompt.targets if trained.copy == 0 else {}
     return replace(prompt, input_ids=input_ids, labels=labels, targets=targets, variant=trained.copy, exchange=None)
 
@@ -264,8 +282,8 @@ def _continued(prompt: Sample, groups: Groups, trained: _Trained) -> Sample:
 def _note_old_log_probs(batches: list[Batch], by_batch: list[list[_Trained]], groups: Groups, policy: Policy) -> None:
     found = {}
     for batch, rows, values in zip(batches, by_batch, policy.log_probs(batches), strict=True):
-        for row, own in zip(rows, values.cpu().split([row.labels for row in batch.pack.rows]), strict=True):
-            found[row.key, row.copy] = own.tolist()
+        for row, log_probs in zip(rows, values.cpu().split([row.labels for row in batch.pack.rows]), strict=True):
+            found[row.key, row.copy] = log_probs.tolist()
     for rank in policy.from_every_rank(found):
-        for (key, copy), own in rank.items():
-            groups[key].old_log_probs[copy] = own
+        for (key, copy), old in rank.items():
+            groups[key].old_log_probs[copy] = old

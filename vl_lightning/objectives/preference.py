@@ -44,8 +44,11 @@ class DPO(Objective):
         )
         require(gamma is None or loss == "simpo", f"model.objective.gamma is for the loss simpo, not for {loss}.")
         require(sft_weight >= 0, f"model.objective.sft_weight is {sft_weight}; it must be 0 or more.")
-        self.beta, self.kind, self.label_smoothing = beta, loss, label_smoothing
-        self.sft_weight, self.gamma = sft_weight + (loss == "orpo"), 0.5 if gamma is None else gamma
+        self.beta = beta
+        self.kind = loss
+        self.label_smoothing = label_smoothing
+        self.sft_weight = sft_weight + 1 if loss == "orpo" else sft_weight
+        self.gamma = 0.5 if gamma is None else gamma
         self.uses_reference = loss in ("sigmoid", "ipo", "hinge")
 
     def variants(self, row: Row) -> list[Row]:
@@ -57,24 +60,26 @@ class DPO(Objective):
         if "reference" not in policy.state or policy.rows_change:
             policy.state["reference"] = torch.full((policy.rows, 2), torch.nan)
         known = policy.state["reference"].numpy()  # by row and side
-        sides = [([row.number for row in it.pack.rows], [row.variant for row in it.pack.rows]) for it in batches]
-        if any(policy.from_every_rank(any(np.isnan(known[own]).any() for own in sides))):
+        sides = [_cells(batch.pack) for batch in batches]
+        if any(policy.from_every_rank(any(np.isnan(known[cells]).any() for cells in sides))):
             pairs = zip(batches, policy.log_probs(batches, reference=True), strict=True)
             sums = [_sums(Scored(batch.pack, values, values)).tolist() for batch, values in pairs]
             # A row may come to another rank in the next epoch.
             for found in policy.from_every_rank(list(zip(sides, sums, strict=True))):
-                for own, values in found:
-                    known[own] = np.where(np.isnan(known[own]), values, known[own])
-        for batch, own in zip(batches, sides, strict=True):
-            batch.pack.extras["reference"] = upload(known[own], batch.pack.input_ids.device)
+                for cells, values in found:
+                    known[cells] = np.where(np.isnan(known[cells]), values, known[cells])
+        for batch, cells in zip(batches, sides, strict=True):
+            batch.pack.extras["reference"] = upload(known[cells], batch.pack.input_ids.device)
 
     def loss(self, scored: Scored, step: StepTotals) -> Terms:
-        pack, sums = scored.pack, _sums(scored)
+        pack = scored.pack
+        sums = _sums(scored)
         chosen, rejected = _pairs(pack)
         sides = upload(np.array([chosen, rejected], np.int64), sums.device)  # (2, pairs)
         lengths = scored.by_row(torch.ones_like(scored.log_probs)).clamp(min=1)[sides]
         scores = (sums - pack.extras["reference"])[sides] if self.uses_reference else sums[sides] / lengths
-        rewards, counts = self.beta * scores.detach(), [place in chosen for place in range(len(pack.rows))]
+        rewards = self.beta * scores.detach()
+        counts = [place in chosen for place in range(len(pack.rows))]
 
         def of_pairs(values: Tensor, weight: float = 0.0) -> Term:
             return Term(torch.zeros_like(sums).index_copy(0, sides[0], values), counts, step.rows, weight)
@@ -89,7 +94,7 @@ class DPO(Objective):
             "rejected_log_prob": of_pairs(sums.detach()[sides[1]]),
         }
         if self.sft_weight:
-            labels = [row.labels * (row.variant == 0) for row in pack.rows]
+            labels = [row.labels if row.variant == 0 else 0 for row in pack.rows]
             is_chosen = upload(np.array(labels) > 0, sums.device)
             terms["sft_loss"] = Term(-sums * is_chosen, labels, step.labels, self.sft_weight)
         return terms
@@ -102,10 +107,17 @@ class DPO(Objective):
         if self.kind == "orpo":
             log_odds = scores - torch.log(-torch.expm1(scores.clamp(max=-1e-7)))
             return -self.beta * logsigmoid(log_odds[0] - log_odds[1])
-        margin = self.beta * (scores[0] - scores[1]) - self.gamma * (self.kind == "simpo")
+        margin = self.beta * (scores[0] - scores[1])
+        if self.kind == "simpo":
+            margin = margin - self.gamma
         if self.kind == "hinge":
             return (1 - margin).relu()
         return -(1 - self.label_smoothing) * logsigmoid(margin) - self.label_smoothing * logsigmoid(-margin)
+
+
+def _cells(pack: Pack) -> tuple[list[int], list[int]]:
+    """Of its rows in the table of the reference's scores."""
+    return [row.number for row in pack.rows], [row.variant for row in pack.rows]
 
 
 def _sums(scored: Scored) -> Tensor:

@@ -1,5 +1,6 @@
 """One step's samples on all ranks, with their rewards: what GRPO's updates are made from."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,11 +41,13 @@ def figures(groups: Groups, rewards: Rewards) -> dict[str, float]:
     if not groups:
         return {}
     values = np.stack([group.rewards for group in groups.values()])  # (groups, samples, rewards)
-    totals, answers = rewards.total(values), [answer for group in groups.values() for answer in group.answers]
+    totals = rewards.total(values)
+    answers = [answer for group in groups.values() for answer in group.answers]
     by_name = {"reward": totals} | {f"reward/{name}": values[..., place] for place, name in enumerate(rewards.names)}
     tokens = sum(len(answer.ids) for answer in answers)
-    return {name: float(np.nanmean(own)) for name, own in by_name.items() if not np.isnan(own).all()} | {
-        "flat_groups": float(np.mean([not advantages(own, False).any() for own in totals])),
+    means = {name: float(np.nanmean(found)) for name, found in by_name.items() if not np.isnan(found).all()}
+    return means | {
+        "flat_groups": float(np.mean([not advantages(group, False).any() for group in totals])),
         "truncated_share": float(np.mean([answer.truncated for answer in answers])),
         "length": tokens / len(answers),
         "entropy": sum(answer.entropy for answer in answers) / tokens,
@@ -57,7 +60,9 @@ def shown(groups: Groups, rewards: Rewards) -> list[dict[str, Any]]:
     for (number, _), group in groups.items():
         samples = []
         for answer, values, total in zip(group.answers, group.rewards, rewards.total(group.rewards), strict=True):
-            parts = {name: value for name, value in zip(rewards.names, values.tolist(), strict=True) if value == value}
+            parts = {
+                name: value for name, value in zip(rewards.names, values.tolist(), strict=True) if not math.isnan(value)
+            }
             reward = float(total) if parts else None
             samples.append({"text": answer.text, "truncated": answer.truncated, "reward": reward, "rewards": parts})
         entries.append({"number": number, "samples": samples})
@@ -67,14 +72,16 @@ def shown(groups: Groups, rewards: Rewards) -> list[dict[str, Any]]:
 def stored(groups: Groups, longest: int) -> dict[str, Tensor]:
     """For a checkpoint between two updates on the same samples."""
     shape = (len(groups), max((len(group.answers) for group in groups.values()), default=0))
-    ids, old = torch.full((*shape, longest), -1), torch.zeros(*shape, longest)
+    ids = torch.full((*shape, longest), -1)
+    old = torch.zeros(*shape, longest)
     facts = torch.zeros(*shape, 2, dtype=torch.float64)
     for place, group in enumerate(groups.values()):
         for sample, answer in enumerate(group.answers):
             ids[place, sample, : len(answer.ids)] = torch.tensor(answer.ids)
             values = group.old_log_probs.get(sample, [])
             old[place, sample, : len(values)] = torch.tensor(values)
-            facts[place, sample, 0], facts[place, sample, 1] = answer.truncated, answer.entropy
+            facts[place, sample, 0] = answer.truncated
+            facts[place, sample, 1] = answer.entropy
     rewards = torch.tensor(np.array([group.rewards for group in groups.values()]))
     return {"keys": torch.tensor(list(groups)), "ids": ids, "old_log_probs": old, "facts": facts, "rewards": rewards}
 

@@ -9,8 +9,12 @@ from statistics import fmean
 from vl_lightning.metrics.direction import is_of_one_part
 from vl_lightning.report.records import Curve
 
-WIDTH, HEIGHT = 360, 190
-LEFT, RIGHT, TOP, BOTTOM = 46, 344, 10, 166
+WIDTH = 360
+HEIGHT = 190
+LEFT = 46
+RIGHT = 344
+TOP = 10
+BOTTOM = 166
 MAX_POINTS = 150
 MAX_DOTS = 30
 _LARGEST = 1e100  # Anything beyond has diverged, and could overflow the arithmetic of an axis.
@@ -64,10 +68,11 @@ def overlaid(runs: dict[str, dict[str, Curve]]) -> list[Chart]:
     for label, curves in runs.items():
         for name, curve in _drawable(curves).items():
             columns[name][label] = curve
-    last_step = max((max(curve) for own in columns.values() for curve in own.values()), default=0)
-    drawn = [_chart(name, columns[name], last_step) for name in sorted(columns, key=lambda it: _group(it, columns))]
+    last_step = max((max(curve) for by_run in columns.values() for curve in by_run.values()), default=0)
+    names = sorted(columns, key=lambda name: _group(name, columns))
+    drawn = [_chart(name, columns[name], last_step) for name in names]
     colours = {label: place for place, label in enumerate(runs)}
-    return [replace(it, lines=[replace(line, colour=colours[line.name]) for line in it.lines]) for it in drawn]
+    return [replace(chart, lines=[replace(line, colour=colours[line.name]) for line in chart.lines]) for chart in drawn]
 
 
 def _drawable(curves: dict[str, Curve]) -> dict[str, Curve]:
@@ -103,17 +108,23 @@ def _group(name: str, columns: Iterable[str]) -> tuple[int, str]:
 
 def _chart(title: str, curves: dict[str, Curve], last_step: int) -> Chart:
     values = [value for curve in curves.values() for value in curve.values()]
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     if high - low <= abs(high) / 100:  # The ticks of so narrow a range would all read the same.
-        low, high = min(low, 0), max(high, 0)
+        low = min(low, 0)
+        high = max(high, 0)
     if high - low < 1 / _LARGEST:
-        low, high = 0, 1
-    y_gap, x_gap = _round_gap(high - low), max(1, round(_round_gap(max(last_step, 1))))
+        low = 0
+        high = 1
+    y_gap = _round_gap(high - low)
+    x_gap = max(1, round(_round_gap(max(last_step, 1))))
     y_values = [count * y_gap for count in range(math.floor(low / y_gap), math.ceil(high / y_gap - 1e-9) + 1)]
-    x, y = _scale(0, max(last_step, 1), LEFT, RIGHT), _scale(y_values[0], y_values[-1], BOTTOM, TOP)
+    x = _scale(0, max(last_step, 1), LEFT, RIGHT)
+    y = _scale(y_values[0], y_values[-1], BOTTOM, TOP)
     lines: list[Line] = []
     for name, curve in sorted(curves.items()):  # train before val, so that each has the same colour in every chart
-        steps, size = list(curve), math.ceil(len(curve) / MAX_POINTS)
+        steps = list(curve)
+        size = math.ceil(len(curve) / MAX_POINTS)
         runs = [steps[start : start + size] for start in range(0, len(steps), size)]
         columns = [(x(fmean(run)), [curve[step] for step in run]) for run in runs]
         band = [(at, y(max(run))) for at, run in columns] + [(at, y(min(run))) for at, run in reversed(columns)]

@@ -122,7 +122,8 @@ def _skipped(path: Path) -> dict[str, SkippedKind]:
     for line in _whole_lines(path):
         try:
             row = json.loads(line)
-            split, kind = str(row["split"]), kinds[str(row["kind"])]
+            split = str(row["split"])
+            kind = kinds[str(row["kind"])]
         except (ValueError, KeyError, TypeError):
             continue
         kind.splits[split] += 1

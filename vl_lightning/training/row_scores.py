@@ -47,7 +47,9 @@ class PackResult:
     """What is left of a pack once it has run. It holds on to neither the pixels nor the graph."""
 
     def __init__(self, batch: Batch, terms: Terms, head_predictions: dict[str, list[Any]]) -> None:
-        self.rows, self.answers, self.head_predictions = batch.pack.rows, batch.answers, head_predictions
+        self.rows = batch.pack.rows
+        self.answers = batch.answers
+        self.head_predictions = head_predictions
         self.terms = {name: replace(term, sums=term.sums.detach()) for name, term in terms.items()}
 
     def row_scores(self) -> list[RowScore]:
@@ -59,10 +61,11 @@ class PackResult:
         scores = []
         for place, numbers in members.items():
             shares = {
-                name: Share(sum(own[n] for n in numbers), float(sum(term.counts[n] for n in numbers)), term.weight)
-                for (name, term), own in zip(self.terms.items(), sums, strict=True)
+                name: Share(sum(by_row[n] for n in numbers), float(sum(term.counts[n] for n in numbers)), term.weight)
+                for (name, term), by_row in zip(self.terms.items(), sums, strict=True)
             }
-            row, answer = self.rows[numbers[0]], self.answers[place] if self.answers else None
+            row = self.rows[numbers[0]]
+            answer = self.answers[place] if self.answers else None
             predictions = {name: values[numbers[0]] for name, values in self.head_predictions.items()}
             scores.append(RowScore(row.number, shares, row.targets, predictions, answer, row.exchange))
         return scores
@@ -77,12 +80,14 @@ def pack_loss(terms: Terms) -> Tensor:
 
 def means(rows: Sequence[RowScore]) -> dict[str, float]:
     """Of each term that counts any of these rows. If none is named `loss`, that is their weighted sum."""
-    found, weighted = {}, []
+    found = {}
+    weighted = []
     for name, first in rows[0].shares.items() if rows else ():
         totals, counts, _ = zip(*(row.shares[name] for row in rows), strict=True)
         if any(counts):
             found[name] = _sum(totals) / sum(counts)
-            weighted += [first.weight * found[name]] if first.weight else []
+            if first.weight:
+                weighted.append(first.weight * found[name])
     return ({"loss": sum(weighted)} if weighted else {}) | found
 
 
