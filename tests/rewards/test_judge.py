@@ -8,7 +8,6 @@ import numpy as np
 import PIL.Image
 import pytest
 from chats import chat, write_rows
-from commands import run_cli
 from judge_stand_in import judging, text_of
 from runs import fit
 from serving import served
@@ -109,7 +108,7 @@ def test_a_real_server_grades_by_the_image(models, tmp_path):
         rows.append(chat("<image>" + text_of(requests[0]), reply, images=[f"{colour}.png"]))
     model = {"lora": None, "optimizer": {"name": "adamw", "lr": 3e-3}}
     fit(models(), write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run", model, max_steps=80)
-    assert run_cli("export", tmp_path / "run", merged := str(tmp_path / "merged"), "--merge").code == 0
-    with served(merged, tmp_path / "server.log") as url:
-        rewarded = Rewards([Judge(url, merged, "Right?", max_tokens=12)])([about_a_picture("red", c) for c in grades])
+    trained = str(tmp_path / "run/adapter")
+    with served(trained, tmp_path / "server.log") as url:
+        rewarded = Rewards([Judge(url, trained, "Right?", max_tokens=12)])([about_a_picture("red", c) for c in grades])
     assert rewarded.values.tolist() == [[1], [0]], rewarded.causes

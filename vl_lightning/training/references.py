@@ -34,7 +34,7 @@ def own_answer(dataset: Dataset, number: int) -> Answer:
     last = sample.row.turns[-1]
     text = "".join(sample.exchange.references[:1])
     if last.role == "assistant":
-        text = encoder.chat.text_of(last, sample.media) or text
+        text = encoder.chat.written(last, sample.media)
     return rewritten(encoder, answer_to(sample.exchange, Generated("", False), dataset.where(number)), text)
 
 
