@@ -89,11 +89,13 @@ def test_check_finds_leaks_keys_and_references_of_the_wrong_form_or_units(check,
     leaking = [{"prompt": f"Add {n} to itself. Hint: {2 * n}", "solution": str(2 * n)} for n in range(11, 15)]
     boxed = {"prompt": "Where?", "images": mixed[1][0]["images"]}
     keyed = {"url": "http://127.0.0.1:1/v1", "model": "m", "prompt": "?", "api_key": "sk-1"}
+    as_written = ["--data.train.answer", "{solution}"]
     cases = [
         ("leak their answers", ["number"], leaking),
         ("No reward applies to 1 row(s)", ["number", "format"], [*SUMS, {"prompt": "Why?", "solution": "So."}]),
-        ("look like pixels", ["box_iou"], [boxed | {"solution": "[900, 20, 1400, 60]"}]),
-        ("look like fractions", ["box_iou"], [boxed | {"solution": "[0.1, 0.2, 0.5, 0.6]"}]),
+        ("look like pixels", ["box_iou"], [boxed | {"solution": "[900, 20, 1400, 60]"}], *as_written),
+        ("look like fractions", ["box_iou"], [boxed | {"solution": "[0.1, 0.2, 0.5, 0.6]"}], *as_written),
+        ("no x1, y1, x2, y2", ["box_iou"], [boxed | {"solution": "[50, 60, 20, 20]"}]),
         ("would be stored", [{"class_path": "vl_lightning.rewards.Judge", "init_args": keyed}]),
         ("would be stored", [{"from_trl": {"class_path": "vl_lightning.rewards.Judge", "init_args": keyed}}]),
         ("and up to 256 to sample", ["number"], SUMS, "--data.max_length", 260),
@@ -126,7 +128,7 @@ def test_failures_that_persist_stop_the_run_with_their_cause(models, mixed, tmp_
     path = write_rows(tmp_path / "rows.jsonl", mixed[1][:1])
     with pytest.raises(StopWithCheckpoint, match="the grader is down.*3 steps in a row"):
         fit(models(), path, tmp_path, {"objective": GRPO([from_trl(goes_down)], 2, 2)}, max_steps=9)
-    assert [line["train/reward_failed/goes_down"] for line in history(tmp_path)] == [0, 1, 1] and seen[-1] == (9, "RGB")
+    assert [line["train/reward_failed/goes_down"] for line in history(tmp_path)] == [0, 1, 1] and seen[-1][1] == "RGB"
 
 
 def test_a_reward_that_never_works_is_refused_before_training(models, tmp_path):

@@ -206,7 +206,7 @@ class GRPO(Objective):
             for answer in group
             if exchange
         ]
-        return self.rewards(asked, Step(policy.step, max(policy.total_steps, 1)))
+        return self.rewards(asked, Step(policy.step, max(getattr(policy, "total_steps", 0), 1)))
 
     def _note_failures(self, rewarded: Rewarded, policy: Policy) -> None:
         """Of all ranks, so that they all stop together."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from vl_lightning.data.layouts.remedies import naming_remedy
 from vl_lightning.data.row import Row
 from vl_lightning.errors import RowError
 from vl_lightning.metrics.built_in import compares_text
@@ -15,7 +16,7 @@ def require_usable(row: Row, rewards: Sequence[Reward]) -> None:
     has_reference = last.role == "assistant" or row.answers or row.spans
     if not has_reference and all(reward.is_built_in and reward.compares for reward in rewards):
         detail = f"the rewards compare with a right answer, and the row's keys are {', '.join(map(str, row.fields))}"
-        raise RowError("no reference", detail, "Name its key in the source, as in `columns: {answer: label}`.")
+        raise RowError("no reference", detail, naming_remedy(row.fields, row.unused, ["answer"]))
     of_text = [reward for reward in rewards if reward.is_built_in and compares_text(reward.name)]
     others = [reward for reward in rewards if reward not in of_text and reward.name != "format"]
     if not of_text or others or last.role != "assistant":
