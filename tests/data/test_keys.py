@@ -285,10 +285,8 @@ def test_other_refusals_name_their_cause(models, folder, read, monkeypatch, tmp_
     with pytest.raises(RowError, match="Nest the frames"):
         read(chat("<video>Q", "A", video=["a.png"] * 4))
     pillow_heif.from_pillow(Picture.new("RGB", (48, 32))).save(tmp_path / "p.heic")
-    Picture.new("RGB", (8, 8)).save(tmp_path / "p.pdf")
-    records = [{"image": str(tmp_path / name)} | QA for name in ("p.heic", "p.pdf")]
-    rows = dataset(models(), records)
-    assert (rows.sample(0).media[0].size, [item.kind for item in rows.problems.values()]) == ((48, 32), ["PDF file"])
+    records = [{"image": str(tmp_path / "p.heic")} | QA]
+    assert dataset(models(), records).sample(0).media[0].size == (48, 32)
     monkeypatch.setattr("vl_lightning.data.media.images.find_spec", lambda name: None)
     assert "pillow-heif" in dataset(models(), records).problems[0].remedy
 

@@ -105,6 +105,8 @@ def test_grounding_rows(read):
         "Find a jump."
     ]
     assert read({"video": "v.mp4", "query": "a jump", "start": 5, "end": 6}).turns == read(row).turns
+    assert texts(read({"video": "v.mp4", "query": "Who jumps?"}, predicting=True)) == ["Who jumps?"]
+    assert read(CLIP | {"video": [["a.png"] * 2], "sample_fps": 0.5}).media[0].fps == 0.5
     assert read(row | {"start": 4, "end": 8}).spans == ((5, 6),)
 
 
@@ -179,6 +181,8 @@ VERL = {"prompt": [ASKED], "reward_model": {"ground_truth": "kite"}}
         (VERL, "answers", "unread answer", ["kite"]),
         (CLIP | {"start": 130, "end": 140}, "answers", "clip outside the video", ["Blue"]),
         (CLIP | {"start": 5, "end": 7, "answer": "5 to 7"}, "answers", "clip or answer", ["5 to 7"] * 2),
+        (CLIP | {"video": [["a.png"] * 2], "fps": 1}, "answers", "unread rate", ["Blue"] * 2),
+        ({"prompt": "R", "chosen": [ASKED, KITE], "rejected": [ASKED, BIRD]}, "pairs", "two questions", ["A kite"]),
         (CLIP | {"timestamps": [5, 7]}, "answers", "unread clip", ["Blue"] * 2),
         (CLIP | {"start_frame": 5, "end_frame": 9}, "answers", "unread clip", ["Blue"]),
         ({"question": "Q", "chosen": "x", "rejected": ["y", "z"]}, "pairs", "several answers on a side", ["x"]),
@@ -203,6 +207,10 @@ def test_two_readings_are_refused_and_each_line_of_the_remedy_gives_one(record, 
 @pytest.mark.parametrize(
     ("record", "options", "kind"),
     [
+        (chat("<image>Q", "A", image=None), {}, "tag count mismatch"),
+        ({"images": ["a.png"] * 2, "detections": [[1, 2, 30, 40]]}, {}, "boxes on several images"),
+        ({"question": "Q", "output_1": "x", "output_2": "y", "preference": 2}, {}, "unread preference"),
+        ({"question": "Q", "caption": "C"}, {"prompt": "{caption} {question}", "predicting": True}, None),
         (chat("", "A", image="a.png"), {}, "no question"),
         (QA | {"question": ""}, {"prompt": "Say: {question}"}, "missing key"),
         (QA | {"note_1": "S"}, {"columns": {"system": "note_2"}}, None),
@@ -238,6 +246,13 @@ def test_other_refusals_and_their_harmless_neighbours(record, options, kind, rea
     with pytest.raises(RowError) as refusal:
         read(record, **options)
     assert refusal.value.kind == kind
+
+
+def test_a_chat_keeps_its_own_turns_and_says_so(read):
+    record = {"messages": [{"role": "system", "content": "Mine"}, ASKED, KITE]}
+    row = read(record, prompt="Other", system="{lacking}")
+    assert texts(row) == ["Mine", "Q", "A kite"]
+    assert [note.split("`")[1] for note in row.notes] == ["prompt", "system"]
 
 
 def test_a_learned_prompt_applies_where_it_fits(read):

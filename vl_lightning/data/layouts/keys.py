@@ -21,7 +21,7 @@ TEXT = (*QUESTION, *ANSWER, *SYSTEM, "input")
 ALL = (
     *(key for group in GROUPS for key in group),
     *("texts", "input", "history", "answers", "tools", "objects", "detections", "vid", "chosen", "rejected"),
-    *("hint", "pages", "video_start", "video_end"),
+    *("hint", "pages", "sample_fps", "video_start", "video_end"),
 )
 # Other names for a row's media. They count where it has none of ours, and the value is a file.
 MEDIA_ALIAS = re.compile(

@@ -11,12 +11,13 @@ from typing import Any
 from vl_lightning.data.layouts import keys, pairs
 from vl_lightning.data.layouts.choices import option_columns
 from vl_lightning.data.layouts.locate import Locator
+from vl_lightning.data.layouts.messages import as_messages
 from vl_lightning.data.layouts.remedies import columns_line, ignore_line, naming_remedy, template_line
 from vl_lightning.data.layouts.watched import Unread
 from vl_lightning.data.limits import brief
 from vl_lightning.data.media.kinds import kind_of
 from vl_lightning.data.media.pages import Page
-from vl_lightning.data.row import Row, Takes, Turn, Video
+from vl_lightning.data.row import Image, Row, Takes, Turn, Video
 from vl_lightning.errors import RowError
 
 REJECTED_UNUSED = "the row has a rejected answer too; only the chosen one is learned, unless model.objective is DPO"
@@ -52,6 +53,8 @@ class Leftovers:
     predicting: bool
     question_key: str | None
     """Of a row without turns of its own."""
+    is_whole_side: bool
+    """It is a side of a pair, written as a whole chat."""
 
     def check(self, item: Unread) -> None:
         key = keys.words(item.path[-1])
@@ -75,7 +78,8 @@ class Leftovers:
         return {item.name: item.value for item in self.unread if item.is_top}
 
     def _is_shown(self, value: Any) -> bool:
-        return any(str(value).strip() in _text(turn) for turn in self.row.turns)
+        text = re.sub("<image>|<video>", "", str(value)).strip()
+        return any(text in _text(turn) for turn in self.row.turns)
 
     def _of_media(self, item: Unread, key: str) -> tuple[str, str] | None:
         if _PAGE.match(key) and item.is_top and sum(isinstance(part, Page) for part in self.row.media) > 1:
@@ -93,6 +97,9 @@ class Leftovers:
         return "unread media", f"Show it to the model with {use}, or leave it out with {ignore}."
 
     def _of_clips(self, item: Unread, key: str) -> tuple[str, str] | None:
+        if key in ("fps", "frame_rate") and item.is_top and any(map(_lacks_rate, self.row.media)):
+            remedy = f"If the listed frames were taken at that rate, add {columns_line({'sample_fps': item.name})}."
+            return "unread rate", f"{remedy} To take them as 2 a second, add {ignore_line(item.name)}."
         is_bound = _BOUND.search(key) and "answer" not in key and _is_time(item.value)
         is_interval = _INTERVAL.search(key) and isinstance(item.value, list | dict) and len(item.value) == 2
         if not (is_bound or is_interval) or not any(isinstance(part, Video) for part in self.row.media):
@@ -127,6 +134,10 @@ class Leftovers:
 
     def _of_question(self, item: Unread, key: str) -> tuple[str, str] | None:
         is_rival = key in keys.QUESTION and key != "text"
+        if item.is_top and is_rival and self.is_whole_side and not self.question_key and isinstance(item.value, str):
+            if self._is_shown(item.value) or as_messages(item.value):
+                return None
+            return "two questions", f"The pair's chats do not ask it. Learn them with {ignore_line(item.name)}."
         if not (item.is_top and self.question_key and (is_rival or _CONTEXT.match(key))) or self._is_shown(item.value):
             return None
         remedy = f"Show it with the question by {columns_line({'hint': item.name})}, "
@@ -145,6 +156,10 @@ class Leftovers:
         return None
 
     def _of_pairs(self, item: Unread, key: str) -> tuple[str, str] | None:
+        if key in pairs.VERDICTS and item.is_top and self.takes == "answers" and self._answer is None:
+            answers = [names for stem, names in keys.series(self._top).items() if stem in pairs.NOUNS]
+            if answers:
+                return "unread preference", "For pairs, set model.objective to DPO."
         is_answer = not isinstance(item.value, bool)
         is_rated = key in pairs.RATED and key != "candidates" and self._answer is None and self.takes != "prompts"
         if not item.is_top or not (key in pairs.CHOSEN and is_answer or is_rated):
@@ -198,6 +213,10 @@ def is_rejected_answer(item: Unread) -> bool:
 
 def _text(turn: Turn) -> str:
     return "".join(part for part in turn.parts if isinstance(part, str))
+
+
+def _lacks_rate(part: Image | Video) -> bool:
+    return isinstance(part, Video) and isinstance(part.source, tuple) and part.fps is None
 
 
 def _is_time(value: Any) -> bool:

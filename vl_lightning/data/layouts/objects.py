@@ -34,8 +34,8 @@ def detections_answer(record: Record) -> Draft:
     if given and all(isinstance(value, int | float) for value in given):
         return Draft("assistant", [*_boxes([given], [scale], [0], images=1, in_json=True)])
     if given and all(isinstance(value, list) for value in given):
-        boxes = _boxes(given, [scale] * len(given), [0] * len(given), images=1, in_json=True)
-        return _listed([[box] for box in boxes])
+        bare = _boxes(given, [scale] * len(given), [0] * len(given), images=1, in_json=True)
+        return _listed([[box] for box in bare])
     if isinstance(record["detections"], dict) and not _are_columns(record["detections"]):
         record["detections"] = given
     entries = objects_at(record, "detections", "detections")
@@ -48,7 +48,7 @@ def detections_answer(record: Record) -> Draft:
 
 
 def _are_columns(value: Record) -> bool:
-    boxes = next((cell for key, cell in value.items() if key in _BOX_KEYS), [])
+    boxes: Any = next((cell for key, cell in value.items() if key in _BOX_KEYS), [])
     return not isinstance(boxes, list) or all(isinstance(box, list) for box in boxes)
 
 

@@ -14,11 +14,11 @@ from vl_lightning.errors import RowError
 
 SAME_ANSWERS = "the chosen and the rejected side are the same, so the pair teaches no preference"
 BEST_AND_WORST = "of several rated answers, the best and the worst form the pair"
-_NOUNS = ("response", "answer", "output", "completion", "messages", "text")
+NOUNS = ("response", "answer", "output", "completion", "messages", "text")
 
 
 def _spellings(*words: str) -> tuple[str, ...]:
-    named = [name for word in words for noun in _NOUNS for name in (f"{word}_{noun}", f"{noun}_{word}")]
+    named = [name for word in words for noun in NOUNS for name in (f"{word}_{noun}", f"{noun}_{word}")]
     return (*words, *named)
 
 
@@ -29,7 +29,7 @@ _REJECTED_MEDIA = {
     "images": (("rejected_images", "rejected_image"), keys.IMAGES),
     "videos": (("rejected_videos", "rejected_video"), keys.VIDEOS),
 }
-_VERDICTS = ("preference", "preferred", "winner", "better", "better_response_id", "chosen", "choice")
+VERDICTS = ("preference", "preferred", "winner", "better", "better_response_id", "chosen", "choice")
 _SCORES = ("score", "rating", "overall_score", "reward", "rank")
 
 
@@ -43,13 +43,14 @@ def adopt_ranking(known: Record, notes: list[str]) -> None:
     if is_pair(known):
         return
     series = keys.series(known)
-    for names in (series[noun] for noun in _NOUNS if noun in series):
-        if len(names) == 2 and (verdict := present(known, _VERDICTS)):
+    for names in (series[noun] for noun in NOUNS if noun in series):
+        if len(names) == 2 and (verdict := present(known, VERDICTS)):
             better = _winner(verdict, known.pop(verdict), names)
             [worse] = set(names.values()) - {better}
             known |= {"chosen": known.pop(better), "rejected": known.pop(worse)}
             return
-        for measure in (name for name in _SCORES if series.get(name, {}).keys() == names.keys()):
+        measure = next((name for name in _SCORES if series.get(name, {}).keys() == names.keys()), None)
+        if measure:
             answers = [known.pop(name) for name in names.values()]
             _best_and_worst(known, answers, [known[name] for name in series[measure].values()], measure, notes)
             return
@@ -58,7 +59,7 @@ def adopt_ranking(known: Record, notes: list[str]) -> None:
         return
     if all(isinstance(entry, dict) for entry in entries):
         measure = present(entries[0], _SCORES)
-        text = present(entries[0], (*_NOUNS, "content"))
+        text = present(entries[0], (*NOUNS, "content"))
         if measure and text:
             answers = [entry.get(text) for entry in known[key]]
             _best_and_worst(known, answers, [entry.get(measure) for entry in entries], measure, notes)

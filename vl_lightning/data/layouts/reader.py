@@ -48,7 +48,7 @@ class RowReader:
         columns: Sequence[str] = (),
     ) -> None:
         self._source = source
-        self._renamer = Renamer(source, predicting)
+        self._renamer = Renamer(source, predicting, has_heads=bool(target_readers))
         self._locator = Locator(source.media_root, folder, allow_urls)
         self._target_readers = target_readers
         self._predicting = predicting
@@ -113,7 +113,7 @@ class RowReader:
             answer_key=reading.answer_key,
         )
         limits.check_count(len(row.media), limits.MAX_MEDIA, "images and videos")
-        unused = self._account(row, reading, fields)
+        unused = self._account(row, reading, fields, is_whole_side=side is not None and not has_side)
         tried = tuple(self._locator.tried)
         return replace(row, fields=record, notes=tuple(notes), unused=(*overridden, *unused), paths_tried=tried)
 
@@ -130,7 +130,7 @@ class RowReader:
         value = next((value for value in found if value is not None and value == value), None)
         return value if value is None or isinstance(value, str | int) else as_text(value, "the id")
 
-    def _account(self, row: Row, reading: Reading, fields: Watched) -> list[str]:
+    def _account(self, row: Row, reading: Reading, fields: Watched, is_whole_side: bool) -> list[str]:
         """Returns the names of the unused keys."""
         unread = []
         for path, owner in objects_read(reading.known):
@@ -148,7 +148,9 @@ class RowReader:
         read_elsewhere = self._columns.union(map(keys.plain, fields.read))
         unread = [item for item in unread if not (item.is_top and item.name in read_elsewhere)]
         unread = [item for item in unread if not self._renamer.ignores(item.path)]
-        leftovers = Leftovers(row, unread, self._locator, self._takes, self._predicting, reading.question_key)
+        leftovers = Leftovers(
+            row, unread, self._locator, self._takes, self._predicting, reading.question_key, is_whole_side
+        )
         for item in unread:
             leftovers.check(item)
             if is_rejected_answer(item) and not self._predicting:

@@ -68,6 +68,8 @@ class Reading:
         limits.check_text(sum(len(draft.text) + len(draft.reasoning or "") for draft in self.drafts))
         self._add_options()
         self._place_media(media)
+        if "detections" in known.read:
+            self._require_one_image()
         place_objects(self.drafts, known)
         temporal.place_clip(self.drafts, known)
         videos = [part for draft in self.drafts for part in draft.parts if isinstance(part, Video)]
@@ -111,11 +113,12 @@ class Reading:
         if key is None and "detections" in known:
             return [detections_answer(known)]
         if key and self.answer_is_template:
-            return [Draft("assistant", [known[key]])]
+            return [Draft("assistant", [as_text(known[key], "the answer")])]
         if key and not self.side:
             self.answer_key = self.names.get(key, key)
             is_learned = self.takes != "prompts" and not self.predicting
-            if is_learned and "answers" not in known and not read_options(Watched(known)):
+            is_listed = isinstance(peek(known, key), list) and "answers" not in known
+            if is_learned and is_listed and not read_options(Watched(known)):
                 flat.refuse_listed_answer(peek(known, key), self.answer_key)
         return flat.read_answer(known, self.answers, self.locator, self.notes)
 
@@ -203,10 +206,23 @@ class Reading:
             numbered = {int(name[1]): Image(self.locator.source(known[name[0]])) for name in names}
             if unnamed := place_named_images(self.drafts, self.locator, dict(sorted(numbered.items()))):
                 media["image"] = unnamed
+        if not media:  # a tag beside an empty cell has lost its file, and is no text
+            empty = {keys.plain(key) for key, value in self.record.items() if is_blank(value)}
+            media = {kind: [] for kind, names in (("image", keys.IMAGES), ("video", keys.VIDEOS)) if empty & {*names}}
         place_media(self.drafts, media, self.notes)
-        # ms-swift's sizes for all media of a row.
-        if isinstance(shared := known.get("chat_template_kwargs"), dict):
-            for draft in self.drafts:
-                draft.parts = [
-                    with_options(part, shared) if isinstance(part, Image | Video) else part for part in draft.parts
-                ]
+        for draft in self.drafts:
+            draft.parts = [self._sized(part) if isinstance(part, Image | Video) else part for part in draft.parts]
+
+    def _sized(self, part: Image | Video) -> Image | Video:
+        """By the row's settings for all its media. A part's own win."""
+        if isinstance(shared := self.known.get("chat_template_kwargs"), dict):  # ms-swift's
+            part = with_options(part, shared)
+        if isinstance(part.source, tuple) and "sample_fps" in self.known:
+            part = with_options(part, {"fps": self.known["sample_fps"]})
+        return part
+
+    def _require_one_image(self) -> None:
+        images = sum(isinstance(part, Image) for draft in self.drafts for part in draft.parts)
+        if images > 1:
+            remedy = "Give each image a row, or use <bbox> tags with `objects` and its `image_id`."
+            raise RowError("boxes on several images", f"the row has `detections` and {images} images", remedy)

@@ -14,6 +14,7 @@ from vl_lightning.errors import RowError, did_you_mean, require
 from vl_lightning.options import Source
 
 COLUMN_ABSENT = "a key named in `columns` is absent"
+OWN_SYSTEM = "the row has a system turn of its own, so `system` is not used"
 OWN_TURNS = "the row has turns of its own, so `prompt` is not used"
 _TURNS = (*keys.CHAT, "texts")
 _EMPTY_IS_NULL = {*keys.QUESTION, *keys.ANSWER, *keys.OPTIONS, *keys.HINT, "video_start", "video_end"}
@@ -22,7 +23,7 @@ _TARGETS = ("chosen", *keys.ANSWER, "answers", *keys.SPANS, "detections", "solut
 
 
 class Renamer:
-    def __init__(self, source: Source, predicting: bool) -> None:
+    def __init__(self, source: Source, predicting: bool, has_heads: bool) -> None:
         for ours, theirs in source.columns.items():
             require(
                 ours in keys.ALL and isinstance(theirs, str),
@@ -31,6 +32,8 @@ class Renamer:
             )
         self._source = source
         self._predicting = predicting
+        # Rows that need no answer may show a `response` or `caption`, which only a missing answer would make one.
+        self._targets = ("answer",) if predicting or has_heads else _TARGETS
         self._ignored = set(map(keys.plain, source.ignore))
         self._ignored_stems = tuple(name[:-1] for name in self._ignored if name.endswith("*"))
         self._shown = {"prompt": set(field_names(source.prompt)), "system": set(field_names(source.system))}
@@ -71,7 +74,7 @@ class Renamer:
         for key, value in record.items():
             name = keys.plain(key)
             is_null = is_blank(value) and (name in _EMPTY_IS_NULL or not isinstance(value, str))
-            if is_null or name in self._ignored or _stem_in(name, self._ignored_stems):
+            if is_null or name in self._ignored or self._ignored_stems and _stem_in(name, self._ignored_stems):
                 continue
             is_free = name == key or name not in record and name not in known
             known[name if is_free else str(key)] = watch(value)
@@ -100,7 +103,9 @@ class Renamer:
         elif source.prompt is not None:
             self._refuse_leak("prompt", named)
             texts["question"] = filled(source.prompt, named, "prompt")
-        if source.system is not None and not _has_system_turn(named):
+        if source.system is not None and _has_system_turn(named):
+            notes.append(OWN_SYSTEM)
+        elif source.system is not None:
             self._refuse_leak("system", named)
             texts["system"] = filled(source.system, named, "system")
         lacks_answer = self._predicting and any(value_at(named, name) is None for name in self._answer_fields)
@@ -121,9 +126,9 @@ class Renamer:
         if self._source.answer is not None:
             leaked = self._answer_fields if self._answer_fields <= shown else set()
         else:
-            target = present(named, _TARGETS) or "answer"
-            names = {target, keys.plain(self._source.columns.get(target, target)), "answers", "reward_model"}
-            leaked = shown & {*names, "reward_model.ground_truth"}
+            target = present(named, self._targets) or "answer"
+            theirs = keys.plain(self._source.columns.get(target, target))
+            leaked = shown & {target, theirs, "answers", "reward_model", "reward_model.ground_truth"}
         if leaked:
             detail = f"the source's `{setting}` holds {{{min(leaked)}}}, which shows the model the row's answer"
             remedy = "Take it out. To show the answer's form, write it without braces, such as <answer>."

@@ -36,7 +36,8 @@ def temporal_question(record: Record) -> Draft:
     if key is None:
         raise RowError("no question", "the row has spans but no `query`", "Add it, or map it with `columns`.")
     text = as_text(record[key], "the query")
-    return Draft("user", [INSTRUCTION.format(query=text.strip()) if key in ("query", "text") else text])
+    is_event = key in ("query", "text") and not text.rstrip().endswith(("?", "\N{FULLWIDTH QUESTION MARK}"))
+    return Draft("user", [INSTRUCTION.format(query=text.strip()) if is_event else text])
 
 
 def adopt_span(record: Record) -> None:
