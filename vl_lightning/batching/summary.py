@@ -22,7 +22,8 @@ _MOST_KEYS = 100
 
 def statistics(dataset: Dataset) -> dict[str, Any]:
     tokens = dataset.columns["tokens"]
-    low, high = (int(tokens.min()), int(tokens.max())) if len(tokens) else (0, -1)
+    low = int(tokens.min()) if len(tokens) else 0
+    high = int(tokens.max(initial=-1))
     width = max(1, -(-(high - low + 1) // 8))
     counts = np.bincount((tokens - low) // width).tolist()
 

@@ -166,7 +166,8 @@ class Chat:
                     text = self.text_of(Turn("user", (*parts,)), media)
                     message["content"].append({"type": "text", "text": self._hidden(text)})
         else:
-            text, reasoning = self._hidden([self.text_of(turn, media), turn.reasoning])
+            text = self._hidden(self.text_of(turn, media))
+            reasoning = self._hidden(turn.reasoning)
             if turn.role == "assistant" and "reasoning_content" in self.template:
                 if not reasoning and (thought := _THOUGHT.match(text)):  # some templates would add a second block
                     reasoning = thought[1].strip("\n")

@@ -20,7 +20,8 @@ class SyntheticSource:
     """Each row is its media, then random text whose second half is labelled. Each `place` has rows of its own."""
 
     def __init__(self, options: Synthetic, frontend: Frontend, split: str, place: int = 0) -> None:
-        self.options, self.frontend = options, frontend
+        self.options = options
+        self.frontend = frontend
         self._stream = [options.seed, ["train", "val", "test", "predict"].index(split), place]
         self.fingerprint = digest(options, frontend, self._stream)
         for kind in set(options.kinds) - {"text"}:

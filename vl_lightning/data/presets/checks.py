@@ -13,7 +13,8 @@ def bad_preset(detail: str) -> RowError:
 
 
 def checked(sample: Sample, frontend: Frontend) -> Sample:
-    ids, labels = sample.input_ids, sample.labels
+    ids = sample.input_ids
+    labels = sample.labels
     if len(ids) != len(labels):
         raise bad_preset(f"it has {len(ids)} tokens and {len(labels)} labels")
     if not sample.label_count:

@@ -28,7 +28,10 @@ _TABLES |= {"weights": torch.float32, "seconds_per_step": torch.float64}
 def write_preset(samples: Iterable[Sample], path: Path, frontend: Frontend) -> int:
     """Returns the number of rows. Pixels pass through a scratch file, so they need not fit in memory."""
     media: dict[str, tuple[int, Media]] = {}
-    ids, labels, weights, row_media = [], [], [], []
+    ids = []
+    labels = []
+    weights = []
+    row_media = []
     for sample in samples:
         ids.append(sample.input_ids)
         labels.append(sample.labels)

@@ -83,7 +83,9 @@ class QwenFrontend(Frontend):
         return None if is_video or grid[0] == 1 else "an image cannot have several steps in time"
 
     def picture(self, patches: Tensor, grid: Grid) -> Tensor:
-        (steps, height, width), merge, patch = grid, self.merge, self.patch
+        steps, height, width = grid
+        merge = self.merge
+        patch = self.patch
         cells = patches.view(steps, height // merge, width // merge, merge, merge, 3, -1, patch, patch)[0, ..., 0, :, :]
         return cells.permute(4, 0, 2, 5, 1, 3, 6).reshape(3, height * patch, width * patch)
 
@@ -93,18 +95,21 @@ class QwenFrontend(Frontend):
         slots = self.media_positions(sample.input_ids)
         done = following = 0  # tokens placed, and the position that the next one gets
         for item in sample.media:
-            runs, (steps, height, width) = self.runs(item.grid), item.grid
+            runs = self.runs(item.grid)
+            steps, height, width = item.grid
             cells = np.indices((steps // runs, height // self.merge, width // self.merge)).reshape(3, -1)
             if item.is_video and self.video_time == "positions":
                 interval = np.float32(item.seconds_per_step) * np.float32(self.tokens_per_second)
                 cells[0] = cells[0].astype(np.float32) * interval
             for _ in range(runs):
-                start, size = slots[0], cells.shape[1]
+                start = slots[0]
+                size = cells.shape[1]
                 positions[:, done:start] = following + np.arange(start - done)
                 following += start - done
                 positions[:, start : start + size] = following + cells
                 following += cells.max() + 1
-                done, slots = start + size, slots[size:]
+                done = start + size
+                slots = slots[size:]
         positions[:, done:] = following + np.arange(len(sample.input_ids) - done)
         return positions
 
@@ -113,7 +118,8 @@ class QwenFrontend(Frontend):
         return (self.image_id, self.video_id, self.vision_start_id, self.vision_end_id)
 
     def bare_ids(self, grid: Grid, is_video: bool) -> list[int]:
-        ids, runs = super().bare_ids(grid, is_video), self.runs(grid)
+        ids = super().bare_ids(grid, is_video)
+        runs = self.runs(grid)
         return [self.vision_start_id, *ids[: len(ids) // runs], self.vision_end_id] * runs
 
     def open_batches(self, path: Path) -> BatchPreset:
