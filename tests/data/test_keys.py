@@ -287,7 +287,7 @@ def test_other_refusals_name_their_cause(models, folder, read, monkeypatch, tmp_
     pillow_heif.from_pillow(Picture.new("RGB", (48, 32))).save(tmp_path / "p.heic")
     records = [{"image": str(tmp_path / "p.heic")} | QA]
     assert dataset(models(), records).sample(0).media[0].size == (48, 32)
-    monkeypatch.setattr("vl_lightning.data.media.images.find_spec", lambda name: None)
+    monkeypatch.setattr("vl_lightning.data.media.image_files.find_spec", lambda name: None)
     assert "pillow-heif" in dataset(models(), records).problems[0].remedy
 
 
