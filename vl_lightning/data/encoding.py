@@ -68,7 +68,6 @@ class Encoder:
         token_loss: bool,
         objective: RowTaker | None = None,
         thinking: bool = False,
-        is_first_format: bool = False,
         *,
         preprocessing: Preprocessing = Preprocessing(),  # noqa: B008 (frozen)
     ) -> None:
