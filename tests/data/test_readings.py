@@ -176,6 +176,7 @@ VERL = {"prompt": [ASKED], "reward_model": {"ground_truth": "kite"}}
         ({"question": "R", "answer": [ASKED, KITE]}, "answers", "two questions", ["A kite", json.dumps([ASKED, KITE])]),
         ({"image": "a.png", "question": " ", "answer": "A"}, "answers", "no question", ["A"]),
         ({"licence": "CC0", "sum": "1+1", "answer": "2"}, "answers", "no question", ["2"]),
+        ({"video": "v.mp4", "end": 7, "A": "x", "B": "y", "answer": "y"}, "answers", "no question", ["B"]),
         ({"id": 1, "gt": "2", "Problem Text": "1+1"}, "answers", "unknown layout", ["2"]),
         ({"qa": {"q": "1+1", "a": "2"}}, "answers", "unknown layout", ["2"]),
         (VERL, "answers", "unread answer", ["kite"]),

@@ -6,11 +6,13 @@ from typing import Any
 
 from vl_lightning.data import limits
 from vl_lightning.data.layouts import keys
+from vl_lightning.data.layouts.choices import read_options
 from vl_lightning.data.layouts.content import are_parts, read_content
 from vl_lightning.data.layouts.draft import Draft
 from vl_lightning.data.layouts.locate import Locator
 from vl_lightning.data.layouts.messages import as_messages, exchange, read_messages, role_of
 from vl_lightning.data.layouts.remedies import columns_line, ignore_line, naming_remedy, template_line
+from vl_lightning.data.layouts.sizes import bound_keys
 from vl_lightning.data.layouts.values import Record, as_list, as_text, is_blank, present, wrong
 from vl_lightning.data.layouts.watched import Watched, peek
 from vl_lightning.data.limits import brief
@@ -70,7 +72,9 @@ def missing_question(known: Watched, record: Record, has_answer: bool) -> Draft:
         return Draft("user", [])
     if kind and ("caption" in known or "caption" in map(keys.plain, record)):
         return Draft("user", [f"Describe this {kind}."])
-    spare = [key for key in known if key not in known.read and key not in (*keys.ALL, "")]
+    read_options(known)  # their columns are no candidates
+    taken = {*known.read, *keys.ALL, *bound_keys(known).values(), ""}
+    spare = [key for key in known if key not in taken]
     remedy = naming_remedy(known, spare, ["question"] if has_answer else ["question", "answer"])
     if empty := next((key for key in record if keys.plain(key) in keys.QUESTION), None):
         raise RowError("no question", f"`{empty}` is empty", 'Write the question, or give all rows a `prompt: "..."`.')
