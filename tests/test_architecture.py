@@ -27,7 +27,7 @@ LAYERS = [
     {"heads", "metrics"},
     {"families"},
     {"batching"},
-    {"run_folder", "record"},
+    {"run_folder", "record", "earlier_rows", "templates"},
     {"migrations"},
     {"data"},
     {"pack", "options", "configured", "files", "locks", "hub", "console", "signals", "errors"},
@@ -85,9 +85,10 @@ def test_only_families_know_a_familys_names_markers_and_geometry():
 
 
 def test_only_the_run_folder_spells_out_its_files():
-    names = [path.name for path in vars(RunFolder("run")).values() if path.suffix]
+    names = [path.name for path in vars(RunFolder("run")).values() if getattr(path, "suffix", "")]
     assert len(names) > 5
-    assert not lines_matching("|".join(f'"{re.escape(name)}"' for name in names), "run_folder.py")
+    lines = lines_matching("|".join(f'"{re.escape(name)}"' for name in names), "run_folder.py")
+    assert all(line.startswith("migrations/") for line in lines)  # those are the names of an earlier release
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ def test_the_adapter_and_its_head_answer_as_they_did(frozen):
     assistant = vl_lightning.load("adapter", base="base", device="cpu")
     rows = [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()]
     for row, then in zip(rows, expected["predictions"], strict=True):
-        assert {key: value for key, value in assistant.predict(row).items() if key != "truncated"} == then
+        assert {key: value for key, value in assistant.predict(row).items() if key in then} == then
 
 
 def test_a_run_keeps_the_rows_that_it_held_out(frozen):

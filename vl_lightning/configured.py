@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
@@ -27,7 +28,7 @@ def configured(kind: type[Kind], value: object, key: str) -> Kind:
     if not (isinstance(value, Mapping) and "class_path" in value and set(value) <= {"class_path", "init_args"}):
         raise UserError(f"{key} needs class_path and init_args, or must be a vl_lightning.{kind.__name__}.")
     path = str(value["class_path"])
-    made = import_class(path if "." in path else f"vl_lightning.{path}", key)
+    made = import_class(path if "." in path or ":" in path else f"vl_lightning.{path}", key)
     require(
         isinstance(made, type) and issubclass(made, kind), f"{key}: the class must extend vl_lightning.{kind.__name__}."
     )
@@ -47,3 +48,22 @@ def described(item: Configured, key: str) -> dict[str, Any]:
     except TypeError as error:
         raise UserError(f"The arguments of {key} are saved as JSON, so use plain values: {error}.") from error
     return {"class_path": f"{module}.{type(item).__name__}", "init_args": init_args}
+
+
+def is_same(stored: Any, present: Any) -> bool:
+    """Of two stored forms, or values that hold some. An argument that only one names must be at its default."""
+    if not (isinstance(stored, dict) and isinstance(present, dict) and stored.keys() == present.keys()):
+        return stored == present
+    if stored.keys() != {"class_path", "init_args"} or stored["class_path"] != present["class_path"]:
+        return all(is_same(stored[key], value) for key, value in present.items())
+    defaults = _defaults_of(present["class_path"])
+    return defaults | stored["init_args"] == defaults | present["init_args"]
+
+
+def _defaults_of(class_path: str) -> dict[str, Any]:
+    """The class is in use, so nothing is imported."""
+    module, _, name = class_path.rpartition(".")
+    kind = getattr(sys.modules.get(module), name, object)
+    parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
+    defaults = {item.name: item.default for item in parameters if item.default is not item.empty}
+    return json.loads(json.dumps(defaults, default=str))

@@ -3,7 +3,7 @@
 import glob
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
@@ -19,7 +19,7 @@ from vl_lightning.batching.feature_cache import FeatureCache
 from vl_lightning.batching.loader import BatchMaker, PackLoader, TrainLoader, Workers, shared_memory_holds
 from vl_lightning.batching.pace import Pace, run_seed
 from vl_lightning.batching.packing import Packer
-from vl_lightning.batching.sampler import GroupBatchSampler, Splitter, evaluation_packs
+from vl_lightning.batching.sampler import GroupBatchSampler, PackRows, Splitter, evaluation_packs
 from vl_lightning.batching.summary import problem_list
 from vl_lightning.console import say
 from vl_lightning.data.dataset import Dataset
@@ -27,16 +27,25 @@ from vl_lightning.data.encoding import ChatSource, Encoder
 from vl_lightning.data.fitting import fitting_limits
 from vl_lightning.data.parallel import usable_cpus
 from vl_lightning.data.preprocessing import Preprocessing
-from vl_lightning.data.sources import SourceOpener, as_sources
+from vl_lightning.data.sources import SourceOpener, as_sources, held_tables
+from vl_lightning.earlier_rows import EarlierRows
 from vl_lightning.errors import UserError, require, require_choice
 from vl_lightning.files import cache_root
 from vl_lightning.objectives import Objective
-from vl_lightning.options import Generation, Source, Synthetic, as_options, as_plain, require_positive
+from vl_lightning.options import (
+    USUAL_ANSWER_TOKENS,
+    Generation,
+    Source,
+    Synthetic,
+    as_options,
+    as_plain,
+    require_positive,
+)
+from vl_lightning.pack import StepTotals
+from vl_lightning.templates import Templates
 from vl_lightning.tuning.plan import Tuning
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from vl_lightning.data.containers.held import Indexable
 
     Sources = str | Source | Indexable | dict[str, Any] | None
@@ -59,22 +68,19 @@ class DataNeeds:
 
     tuning: Tuning
     token_loss: bool
-    generation: dict[str, Generation]
-    """For the splits whose answers are generated."""
+    generation: Generation
+    generates: frozenset[str]
+    """The splits whose answers are generated."""
     knows_captions: bool
     """The model has learned a record's `text` as the answer."""
-    split_rule: int
+    templates: Templates
+    """Those that the weights were validated with, for sources that set none."""
+    earlier: EarlierRows
     objective: Objective
-    thinking: bool
-
-    @property
-    def is_first_format(self) -> bool:
-        """The run began under format version 1, and must keep its rows and tokens."""
-        return self.split_rule == 1
 
 
 class Model(Protocol):
-    def data_needs(self, given: Preprocessing) -> DataNeeds: ...
+    def data_needs(self, given: Preprocessing, is_fit: bool) -> DataNeeds: ...
 
     def features_key(self) -> str | None: ...
 
@@ -112,7 +118,7 @@ class VLDataModule(LightningDataModule):
         num_workers: Loader processes for each device.
         synthetic: The shape of the source "synthetic".
         prompt: The question for rows without turns, in sources that set none. {key} is filled from the record.
-        system: Likewise the system turn.
+        system: Likewise the system turn. Null: in scoring and predicting, that of the weights. "": none.
         transform: Augments training pictures: a callable, or torchvision v2 transforms as {class_path, init_args}.
     """
 
@@ -154,10 +160,7 @@ class VLDataModule(LightningDataModule):
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         given = {"train": train, "val": val, "test": test, "predict": predict}
         self.sources = {
-            split: [
-                replace(source, prompt=source.prompt or prompt, system=source.system or system)
-                for source in as_sources(value, f"data.{split}")
-            ]
+            split: [Templates(system, prompt).under(source) for source in as_sources(value, f"data.{split}")]
             for split, value in given.items()
         }
         self.transform = None if transform is None else Augmentation(transform)
@@ -190,6 +193,10 @@ class VLDataModule(LightningDataModule):
         )
         self.feature_caches: dict[str, FeatureCache | None] = {}
         """By split, from when its loader is made."""
+        self.kept_rows: dict[str, Any] = {}
+        """What a checkpoint must hold for a resume to have the same rows."""
+        self.predicted_rows: Callable[[], int] = int
+        """How many input rows of `predict` are done already."""
         self._datasets: dict[str, Dataset] = {}
         self._loaders: dict[str, PackLoader] = {}
         self._chosen_limits: dict[str, int] = {}
@@ -198,24 +205,29 @@ class VLDataModule(LightningDataModule):
 
     def attach(self, model: Model, splits: Sequence[str] = ()) -> None:
         """Takes what it needs to know of the model, and keeps no reference to it. Media are made to fit in `splits`."""
-        self._take_needs(model)
-        keeps_its_rows = self.needs.is_first_format and self.on_error == "skip"
-        if keeps_its_rows and self._chosen_limits:
-            self._chosen_limits = {}
-            self._take_needs(model)
-        datasets = [self.dataset(split) for split in splits if self.has(split) and not keeps_its_rows]
-        tuning, room = self.needs.tuning, self.max_length - self._to_sample("".join(splits[:1]))
+        self._datasets = {
+            split: dataset
+            for split, dataset in self._datasets.items()
+            if not any(table.has_changed for table in held_tables(dataset.files))
+        }
+        is_fit = "train" in splits or not splits and self.has("train")
+        self._take_needs(model, is_fit)
+        datasets = [self.dataset(split) for split in splits if self.has(split)]
+        tuning = self.needs.tuning
+        room = self.max_length - self._to_sample("".join(splits[:1]))
         limits = fitting_limits(
             datasets, tuning.preprocessing, room, lambda tried: self._encoder(tuning.with_preprocessing(tried))
         )
-        if limits:
+        if limits and "fit_tokens" not in limits:  # that one is noted with the rows that it shrinks
             chosen = " and ".join(f"data.{key} {value}" for key, value in limits.items())
             say(f"Some media would make rows longer than data.max_length, so this uses {chosen}. A fit saves that.")
+        if limits:
             self._chosen_limits |= limits
-            self._take_needs(model)
+            self._take_needs(model, is_fit)
 
-    def _take_needs(self, model: Model) -> None:
-        needs = model.data_needs(replace(self._given_preprocessing, **self._chosen_limits))  # type: ignore[arg-type]
+    def _take_needs(self, model: Model, is_fit: bool) -> None:
+        given = replace(self._given_preprocessing, **self._chosen_limits)  # type: ignore[arg-type]
+        needs = model.data_needs(given, is_fit)
         if needs != getattr(self, "needs", None):
             self.needs, self._datasets = needs, {}
             self.family, self.frontend = needs.tuning.spec.family, needs.tuning.spec.frontend
@@ -227,8 +239,28 @@ class VLDataModule(LightningDataModule):
 
     def _encoder(self, tuning: Tuning) -> Encoder:
         needs = self.needs
-        wanted = (needs.token_loss, needs.objective, needs.thinking)
-        return Encoder(tuning.processor(), self.frontend, tuning.heads, *wanted)
+        wanted = (needs.token_loss, needs.objective, needs.generation.thinking)
+        return Encoder(tuning.processor(), self.frontend, tuning.heads, *wanted, preprocessing=tuning.preprocessing)
+
+    @property
+    def generation(self) -> Generation:
+        """With a limit that the rows' own answers fit in, where neither the user nor the weights set one."""
+        given, sampled = self.needs.generation, self.needs.objective.max_new_tokens
+        if given.max_new_tokens or sampled:
+            return replace(given, max_new_tokens=given.max_new_tokens or sampled)
+        longest = max(
+            (int(rows.columns["answer_tokens"].max(initial=0)) for rows in self._datasets.values()), default=0
+        )
+        return replace(given, max_new_tokens=max(USUAL_ANSWER_TOKENS, longest + longest // 4))
+
+    @property
+    def templates(self) -> dict[str, dict[str, Any]]:
+        """How the rows that score a fit are asked, by source."""
+        sources = self.sources["val"] or self.sources["train"]
+        return {
+            source.name or f"source-{place + 1}": asdict(Templates(source.system, source.prompt, source.columns))
+            for place, source in enumerate(sources)
+        }
 
     def _to_sample(self, split: str) -> int:
         return 0 if split == "predict" else self.needs.objective.max_new_tokens
@@ -267,11 +299,23 @@ class VLDataModule(LightningDataModule):
                 self.needs.knows_captions,
                 guard,
             )
-            files = opener.files(self.sources[origin], origin, deep)
-            self._datasets[origin] = whole = Dataset(files, self.max_length, self._to_sample(split))
+            sources = [self.needs.templates.as_fallback().under(source) for source in self.sources[origin]]
+            earlier = self.needs.earlier
+            files = opener.files(sources, origin, deep)
+            whole = Dataset(files, self.max_length, self._to_sample(split), earlier.unfetched(origin))
+            if origin == "train":
+                self.kept_rows = earlier.kept(whole, self.val_fraction, self.on_error == "skip")
             if origin == "train" and self.val_fraction:
-                self._datasets["train"], self._datasets["val"] = whole.split(self.val_fraction, self.needs.split_rule)
+                held, seen = self.kept_rows.get("held_out"), earlier.seen()
+                self._datasets["train"], self._datasets["val"] = whole.split(self.val_fraction, held, seen)
+            elif origin == "val":
+                self._datasets["val"] = earlier.without_seen(whole, self._training_rows)
+            else:
+                self._datasets[origin] = whole
         return self._datasets[split]
+
+    def _training_rows(self) -> Dataset | None:
+        return self.dataset("train") if self.has("train") else None
 
     def splits(self, stage: str) -> list[str]:
         first, *others = _SPLITS[stage]
@@ -288,14 +332,15 @@ class VLDataModule(LightningDataModule):
     def verify_split(self, split: str) -> None:
         """Raises UserError for bad rows, unless they are to be skipped."""
         dataset = self.dataset(split)
-        if dataset.problems and (self.on_error == "fail" or not len(dataset)):
+        skips = self.on_error == "skip" or self.needs.earlier.skips(dataset)
+        if dataset.problems and not (skips and len(dataset)):
             remedy = "Fix them, or set data.on_error to skip." if len(dataset) else "No row is usable."
             listed = problem_list(dataset.problems.values(), most=5)
             raise UserError(f"data.{split} has {len(dataset.problems):,} bad row(s).\n{listed}\n{remedy}")
         require(len(dataset), f"data.{split} has no rows. Check its path and split.")
         if not all(isinstance(file.source, ChatSource) for file in dataset.files):
             other = f"data.{split} has synthetic or preset rows"
-            require(split not in self.needs.generation, f"Answers can be generated only for chats, and {other}.")
+            require(split not in self.needs.generates, f"Answers can be generated only for chats, and {other}.")
             require(self.needs.token_loss, f"model.token_loss_weight is 0, and {other}, with no head targets.")
             require(split != "train" or not self.transform, f"data.transform needs pictures, and {other}.")
             require(self.needs.objective.takes == "answers", f"model.objective needs chats, and {other}.")
@@ -335,7 +380,7 @@ class VLDataModule(LightningDataModule):
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a run to resume."""
         pixels = asdict(self.needs.tuning.preprocessing)
-        del pixels["processor_path"]
+        del pixels["processor_path"], pixels["fit_tokens"]
         settings = (
             {"global_batch_size": self.global_batch_size, "val_fraction": self.val_fraction} | self.order | pixels
         )
@@ -374,6 +419,8 @@ class VLDataModule(LightningDataModule):
             loader.close()
         for cache in filter(None, self.feature_caches.values()):
             cache.flush()
+        # The program may edit its records before the next run.
+        self._datasets = {split: dataset for split, dataset in self._datasets.items() if not held_tables(dataset.files)}
 
     def train_dataloader(self) -> TrainLoader:
         group = self.train_sampler.accumulation * self.needs.objective.prepares
@@ -388,7 +435,8 @@ class VLDataModule(LightningDataModule):
         return self._evaluation_loader("test")
 
     def predict_dataloader(self) -> PackLoader:
-        return self._evaluation_loader("predict")
+        done = np.searchsorted(self.dataset("predict").input_rows, self.predicted_rows())
+        return self._evaluation_loader("predict", int(done))
 
     def caches_features(self, split: str) -> bool:
         if split == "train" and self.transform:
@@ -407,19 +455,26 @@ class VLDataModule(LightningDataModule):
             return True
         return split == "val" and self.trainer.state.fn == "fit" or dataset.repeats_media
 
-    def _evaluation_loader(self, split: str) -> PackLoader:
-        columns, trainer, generates = self.planned_rows(split), self.trainer, split in self.needs.generation
+    def _evaluation_loader(self, split: str, first: int = 0) -> PackLoader:
+        trainer = self.trainer
+        generates = split in self.needs.generates
         sharing = (self.shares_prefixes, self.family.prefix_cost)
-        splitter = Splitter(columns, self.max_pack_tokens, trainer.world_size, *sharing)
+        splitter = Splitter(self.planned_rows(split)[first:], self.max_pack_tokens, trainer.world_size, *sharing)
         window = math.ceil(self.global_batch_size / trainer.world_size) * trainer.world_size
         padded = generates and not self.family.shares_prefixes
         packs = evaluation_packs(splitter, window, trainer.global_rank, padded, len(self.needs.tuning.heads))
+        for pack in packs if first else []:
+            pack[:] = [first + number for number in pack]
+        if not packs:  # all is done, and Lightning would call no hook
+            packs = [PackRows()]
+            packs[0].step = StepTotals()
         group = _PACKS_ANSWERED_TOGETHER * (generates or self.needs.objective.prepares)
         self._loaders[split] = PackLoader(self._maker(split), packs, self._workers(), group)
         return self._loaders[split]
 
     def _maker(self, split: str) -> BatchMaker:
-        dataset, generation = self.dataset(split), self.needs.generation.get(split)
+        dataset = self.dataset(split)
+        generation = self.generation if split in self.needs.generates else None
         encoder = self.encoder if any(isinstance(file.source, ChatSource) for file in dataset.files) else None
         packer = self.packer(encoder, with_prompts=generation is not None)
         to_answer = None

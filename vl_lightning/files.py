@@ -6,19 +6,22 @@ import json
 import logging
 import os
 import shutil
+import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from filelock import FileLock, Timeout
 
+from vl_lightning.console import printable
 from vl_lightning.errors import UserError
 
-_PIECES, _PIECE_BYTES = 16, 4096
+_WORKSPACE_MARK = ".vl_lightning.workspace"
 _SILENT_WAIT = 60  # seconds
 
 
@@ -41,22 +44,12 @@ def code_digest() -> str:
 
 
 def file_stamp(path: str | Path) -> str:
-    """Changes when the file does. Empty if there is none."""
+    """Changes when the file does, also at the same size and modification time. Empty if there is none."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
         return ""
-    return f"{status.st_size}-{status.st_mtime_ns}"
-
-
-def sampled_digest(path: str | Path) -> str:
-    """Of a file's size and content: all of a small one, and evenly spread pieces of a large one."""
-    with open(path, "rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        if size <= _PIECES * _PIECE_BYTES:
-            return xxhash.xxh3_128_hexdigest(file.read(size))
-        offsets = ((size - _PIECE_BYTES) * piece // (_PIECES - 1) for piece in range(_PIECES))
-        return xxhash.xxh3_128_hexdigest(b"".join(os.pread(file.fileno(), _PIECE_BYTES, at) for at in offsets), size)
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
 
 
 def seed_of(*values: Any) -> int:
@@ -85,15 +78,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
     with atomic_file(path) as draft:
-        draft.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def append_line(path: Path, value: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with naming(path), path.open("a", encoding="utf-8") as file:
-        file.write(json_line(value))
+        draft.write_text(json_text(value), encoding="utf-8")
 
 
 def json_line(value: Any) -> str:
@@ -114,36 +105,96 @@ def atomic_file(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-@contextmanager
-def atomic_folder(path: Path, contested: bool = False) -> Iterator[Path]:
-    """Yields a draft folder, which is synced to disk and replaces `path` once the block has succeeded.
+def set_aside(path: Path, name: Path | None = None) -> Path:
+    """Renames what is in our way and is not ours to remove, and says so. `name` is where the user knows it."""
+    name = name or path
+    target = free_name(name, keeps_ending=not path.is_dir())
+    path.rename(target)
+    print(printable(f"Set {name} aside as {target.name}."), file=sys.stderr, flush=True)
+    return target
 
-    If `contested`, other processes may be making the same folder, and the first to finish wins.
+
+def free_name(path: Path, keeps_ending: bool = False) -> Path:
+    ending = path.suffix if keeps_ending else ""
+    names = (path.with_name(f"{path.name.removesuffix(ending)}.set-aside-{number}{ending}") for number in count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+@contextmanager
+def atomic_folder(
+    path: Path, contested: bool = False, retire: Callable[[Path, Path], object] = set_aside
+) -> Iterator[Path]:
+    """Yields a draft folder, which is synced to disk and becomes `path` once the block has succeeded.
+
+    Then `retire(old, path)` is given what was there. If `contested`, other processes may be making the same folder,
+    and the first to finish wins.
     """
-    own = f"{uuid.uuid4().hex[:8]}." if contested else ""
-    draft, previous = (path.with_name(f".{path.name}.{own}{suffix}") for suffix in ("draft", "previous"))
-    for leftover in (draft, previous):
-        remove(leftover)
-    draft.mkdir(parents=True)
-    try:
-        with naming(path):
-            yield draft
-            for item in [*draft.rglob("*"), draft]:
-                if item.suffix == ".safetensors":  # safetensors makes files that only their owner can read
-                    with suppress(OSError):
-                        item.chmod(draft.stat().st_mode & 0o666)
-                _sync(item)
-        if path.exists() and not contested:
-            path.rename(previous)
+    if not contested:
+        clear_workspaces(path.parent, path.name)
+    with workspace(path) as scratch, naming(path):
+        draft = scratch / "new"
+        draft.mkdir()
+        yield draft
+        for item in [*draft.rglob("*"), draft]:
+            if item.suffix == ".safetensors":  # safetensors makes files that only their owner can read
+                with suppress(OSError):
+                    item.chmod(draft.stat().st_mode & 0o666)
+            _sync(item)
+        if not contested:
+            with suppress(OSError):
+                path.rmdir()
+            if os.path.lexists(path):
+                path.rename(scratch / "old")
         try:
             draft.rename(path)
         except OSError:
             if not (contested and path.is_dir()):
                 raise
         _sync(path.parent)
-        remove(previous)
+        if os.path.lexists(scratch / "old"):
+            retire(scratch / "old", path)
+
+
+@contextmanager
+def workspace(path: Path) -> Iterator[Path]:
+    """A hidden folder beside `path`. Its mark tells it from a lookalike, if a kill leaves it behind."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.draft")
+    try:
+        scratch.mkdir()
+    except FileExistsError:
+        scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
+        scratch.mkdir()
+    try:
+        (scratch / _WORKSPACE_MARK).write_bytes(os.fsencode(path.name))
+        yield scratch
     finally:
-        remove(draft)
+        _close_workspace(scratch, path)
+
+
+def clear_workspaces(parent: Path, name: str | None = None) -> None:
+    """Those that killed runs left in a folder: all, or those for one name."""
+    for mark in parent.glob(f".*.draft/{_WORKSPACE_MARK}"):
+        made_for = Path(os.fsdecode(mark.read_bytes())).name
+        if made_for and name in (None, made_for):
+            _close_workspace(mark.parent, parent / made_for)
+
+
+def _close_workspace(scratch: Path, path: Path) -> None:
+    old = scratch / "old"
+    if os.path.lexists(old) and os.path.lexists(path):
+        set_aside(old, path)
+    elif os.path.lexists(old):
+        old.rename(path)
+    remove(scratch)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """We never write into a finished file, so two folders can share one."""
+    try:
+        os.link(os.path.realpath(source), target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 @contextmanager

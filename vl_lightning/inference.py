@@ -1,8 +1,9 @@
 """Ask a trained model, with the preprocessing of its training."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 import PIL.Image
@@ -11,15 +12,20 @@ import torch
 from transformers import PreTrainedModel
 
 from vl_lightning.batching.packing import Packer
+from vl_lightning.checkpoint.weights import find_model
 from vl_lightning.data.containers.held import as_stored
 from vl_lightning.data.encoding import Encoder
 from vl_lightning.data.layouts import RowReader
+from vl_lightning.data.layouts.templates import value_at
+from vl_lightning.data.row import Row
 from vl_lightning.errors import UserError, did_you_mean, require
 from vl_lightning.metrics.predictions import prediction_record
 from vl_lightning.model.network import Network
 from vl_lightning.model.sampling import Request, Vocabulary
 from vl_lightning.options import Generation, LoRA, Source, as_options
 from vl_lightning.pack import moved
+from vl_lightning.templates import Templates
+from vl_lightning.tuning.adapter import Description
 from vl_lightning.tuning.loading import load_base
 from vl_lightning.tuning.plan import Tuning
 from vl_lightning.tuning.spec import ModelSpec
@@ -33,18 +39,39 @@ Picture = Location | bytes | PIL.Image.Image
 class Live(Protocol):
     """A VLModule."""
 
-    def for_asking(self) -> tuple[Network, Tuning, torch.dtype, dict[str, Any]]: ...
+    def for_asking(self) -> tuple[Network, Tuning, torch.dtype, Description]: ...
+
+
+class Answer(str):
+    truncated = False
+    """Whether it was cut off at `max_new_tokens`."""
 
 
 @dataclass
 class _Voice:
-    """An adapter, with its own tokenizer, media sizes and generation settings."""
+    """An adapter, with its own tokenizer, media sizes, templates and generation settings."""
 
     adapter: SwitchedAdapter | None
-    reader: RowReader
     encoder: Encoder
-    generation: dict[str, Any]
-    writes_text: bool
+    description: Description
+
+    def templates(self, source: str | None, has_system: bool) -> Templates:
+        stored = self.description.templates
+        templates = Templates.of_source(stored, source) if source else Templates.common_to(stored)
+        systems = [Templates.of_source(stored, name).system for name in stored]
+        require(
+            has_system or templates.system is not None or source or not (systems and all(systems)),
+            f"The run's sources have different system turns. Give one, or name a source: {', '.join(stored)}.",
+        )
+        return templates
+
+    def read(self, record: dict[str, Any], templates: Templates) -> Row:
+        """As validation would."""
+        columns = {ours: theirs for ours, theirs in templates.columns.items() if value_at(record, theirs) is not None}
+        source = templates.as_fallback().under(Source("row", columns=columns))
+        heads = [head.target for head in self.encoder.heads.values()]
+        knows_captions = self.description.settings.get("text_is_caption", False)
+        return RowReader(source, None, False, heads, predicting=True, knows_captions=knows_captions)(record)
 
 
 def load(
@@ -55,7 +82,7 @@ def load(
     dtype: torch.dtype | None = None,
     trust_heads: bool = False,
 ) -> "Assistant":
-    """Loads an adapter, a checkpoint or a whole model; or several adapters of one base, by name.
+    """Loads a run's result, an adapter, a checkpoint or a whole model; or several adapters of one base, by name.
 
     Args:
         path: A folder or Hub id, or {name: folder or Hub id}. The first is switched on. Or a VLModule, which is then
@@ -73,9 +100,9 @@ def load(
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     tunings = {name: _tuning(item, base, trust_heads) for name, item in paths.items()}  # mistakes show before loading
-    assistant = Assistant(
-        next(iter(tunings.values())), device, dtype or (torch.bfloat16 if has_bf16 else torch.float32)
-    )
+    first = next(iter(tunings.values()))
+    first.spec.require_trained_base()
+    assistant = Assistant(first, device, dtype or (torch.bfloat16 if has_bf16 else torch.float32))
     for name, tuning in tunings.items():
         assistant._add(name, tuning)
     return assistant.use(next(iter(tunings)))
@@ -124,39 +151,90 @@ class Assistant:
 
     def ask(
         self,
-        question: str,
+        question: str | None = None,
         images: Picture | Sequence[Picture] = (),
         video: Location | Sequence[Picture] | None = None,
         system: str | None = None,
+        *,
+        source: str | None = None,
         **generation: Any,
-    ) -> str:
-        """The answer as text. `video` is a file or a list of frames; `generation` takes the fields of `Generation`."""
-        answer = self.predict(chat_record(question, images, video, system), **generation)["prediction"]
-        require(answer is not None, "This adapter trained its heads alone, and writes no text. Call predict(row).")
+    ) -> Answer:
+        """The answer as text. It is asked with the system turn and prompt of the run's validation rows.
+
+        Args:
+            question: It fills the prompt's field. None asks the prompt itself.
+            video: A file or a list of frames.
+            system: Takes the place of the run's. "" is none.
+            source: Which of the run's sources to ask as, if their templates differ.
+            generation: The fields of `Generation`.
+        """
+        line = self.line_for(question, images, video, system, source, generation)
+        require(
+            line["prediction"] is not None,
+            "This adapter trained its heads alone, and writes no text. Call predict(row).",
+        )
+        answer = Answer(line["prediction"])
+        answer.truncated = line.get("truncated", False)
+        if answer.truncated and "max_new_tokens" not in generation:
+            warnings.warn("The answer was cut off. Pass a higher max_new_tokens.", stacklevel=2)
         return answer
 
-    __call__ = ask
+    def line_for(
+        self,
+        question: str | None,
+        images: Picture | Sequence[Picture],
+        video: Location | Sequence[Picture] | None,
+        system: str | None,
+        source: str | None,
+        generation: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        """What `predict` gives, for the arguments of `ask`."""
+        voice = self._voices[self.active]
+        templates = voice.templates(source, has_system=system is not None)
+        require(question is not None or templates.prompt or images or video, "Give a question.")
+        record: dict[str, Any] = {} if question is None else templates.record_for(question)
+        if system is not None:
+            templates = replace(templates, system=None)
+        if system:
+            record["system"] = system
+        if pictures := (list(images) if isinstance(images, list | tuple) else [images]):
+            record["images"] = pictures
+        if video is not None:
+            record["videos"] = [video]
+        return self._answer(voice.read(as_stored(record), replace(templates, columns={})), generation)
 
-    @torch.no_grad()
-    def predict(self, row: Mapping[str, Any], **generation: Any) -> dict[str, Any]:
+    def predict(self, row: Mapping[str, Any], *, source: str | None = None, **generation: Any) -> dict[str, Any]:
         """Takes a row in any layout, and gives what predictions.jsonl would: prediction, and any boxes and heads."""
         voice = self._voices[self.active]
-        options, encoder = as_options(Generation, voice.generation | generation, "generation"), voice.encoder
-        parsed = voice.reader(as_stored(row))
-        sample = encoder.to_answer(encoder.encode(parsed, predicting=True), predicting=True, generation=options)
-        packer = Packer(encoder.frontend, False, encoder.head_tokens, with_frames=True, with_prompts=voice.writes_text)
+        templates = voice.templates(source, has_system="system" in row or "messages" in row)
+        return self._answer(voice.read(as_stored(row), templates), generation)
+
+    @torch.no_grad()
+    def _answer(self, row: Row, generation: Mapping[str, Any]) -> dict[str, Any]:
+        voice = self._voices[self.active]
+        encoder = voice.encoder
+        options = as_options(
+            Generation, voice.description.settings.get("generation", {}) | dict(generation), "generation"
+        )
+        sample = encoder.to_answer(encoder.encode(row, predicting=True), predicting=True, generation=options)
+        packer = Packer(encoder.frontend, False, encoder.head_tokens, with_frames=True, with_prompts=encoder.token_loss)
         pack = packer.pack([(0, sample)], {item.key: (item.load(), False) for item in sample.media})
-        network, device, answer, of_heads = self._network, self.model.device, None, {}
-        pack, was_training = moved(pack, device), network.training
+        network = self._network
+        device = self.model.device
+        pack = moved(pack, device)
+        was_training = network.training
+        answer = None
+        of_heads = {}
         try:
             with torch.autocast(device.type, self._dtype, enabled=self._dtype != torch.float32, cache_enabled=False):
                 network.eval()
-                if voice.writes_text:
+                if encoder.token_loss:
                     seeds = [[int(torch.randint(1 << 62, ())) if options.temperature else 0]]
                     request = Request(Vocabulary(encoder.chat.tokenizer, encoder.frontend.markers), options, seeds)
                     [[[answer]]] = network.sample([pack], None, request, keep=True)
                 if network.heads:
-                    of_heads = {name: own[0] for name, own in network(pack=pack, predict=True).head_predictions.items()}
+                    by_head = network(pack=pack, predict=True).head_predictions
+                    of_heads = {name: values[0] for name, values in by_head.items()}
         finally:
             network.train(was_training)
         assert sample.exchange is not None
@@ -170,9 +248,8 @@ class Assistant:
         spec = tuning.spec
         require(name not in self._voices, f"There is an adapter named {name!r} already.")
         if name is not None:
-            trained_on = spec.inherited.base_fingerprint if self.names else ""
             require(
-                spec.fingerprint == self._spec.fingerprint and trained_on in ("", self._spec.fingerprint),
+                spec.digest == self._spec.digest and spec.has_trained_base,
                 f"The adapter {name!r} belongs to another base than {self._spec.name}. Load it by itself.",
             )
             require(
@@ -182,13 +259,13 @@ class Assistant:
         self._switch_off()
         adapter = SwitchedAdapter(self._network, tuning, f"adapter{len(self._voices)}")
         select_lora(self.model, [])
-        self._voices[name] = _voice(adapter, tuning, spec.inherited.settings)
+        self._voices[name] = _voice(adapter, tuning, spec.inherited)
 
 
 class _LiveAssistant(Assistant):
-    def __init__(self, network: Network, tuning: Tuning, dtype: torch.dtype, settings: dict[str, Any]) -> None:
+    def __init__(self, network: Network, tuning: Tuning, dtype: torch.dtype, description: Description) -> None:
         self._network, self._dtype, self._undo = network, dtype, []
-        self._voices, self.active = {"default": _voice(None, tuning, settings)}, "default"
+        self._voices, self.active = {"default": _voice(None, tuning, description)}, "default"
 
     def add(self, name: str, path: Location, *, trust_heads: bool = False) -> Assistant:
         raise UserError("A live module takes no other adapter. Load the adapters from their folders.")
@@ -198,28 +275,16 @@ class _LiveAssistant(Assistant):
         return self
 
 
-def chat_record(
-    question: str, images: Picture | Sequence[Picture], video: Location | Sequence[Picture] | None, system: str | None
-) -> dict[str, Any]:
-    turns = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": question}]
-    record: dict[str, Any] = {"messages": turns}
-    if pictures := (list(images) if isinstance(images, list | tuple) else [images]):
-        record["images"] = pictures
-    if video is not None:
-        record["videos"] = [video]
-    return record
-
-
-def _voice(adapter: SwitchedAdapter | None, tuning: Tuning, settings: dict[str, Any]) -> _Voice:
-    writes_text = settings.get("token_loss_weight", 1) > 0
-    encoder = Encoder(tuning.processor(), tuning.spec.frontend, tuning.heads, writes_text)
-    heads, knows_captions = [head.target for head in tuning.heads.values()], settings.get("text_is_caption", False)
-    reader = RowReader(Source("row"), None, False, heads, predicting=True, knows_captions=knows_captions)
-    return _Voice(adapter, reader, encoder, settings.get("generation", {}), writes_text)
+def _voice(adapter: SwitchedAdapter | None, tuning: Tuning, description: Description) -> _Voice:
+    writes_text = description.settings.get("token_loss_weight", 1) > 0
+    frontend = tuning.spec.frontend
+    encoder = Encoder(tuning.processor(), frontend, tuning.heads, writes_text, preprocessing=tuning.preprocessing)
+    return _Voice(adapter, encoder, description)
 
 
 def _tuning(path: Location, base: Location | None, trust_heads: bool) -> Tuning:
-    return _tuning_of(ModelSpec(os.fspath(path), os.fspath(base) if base else None), trust_heads)
+    named_base = find_model(os.fspath(base)) if base else None
+    return _tuning_of(ModelSpec(find_model(os.fspath(path)), named_base, base_key="base"), trust_heads)
 
 
 def _tuning_of(spec: ModelSpec, trust_heads: bool) -> Tuning:

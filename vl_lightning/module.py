@@ -1,20 +1,21 @@
 """The LightningModule."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
 from torchmetrics import Metric
 from transformers import PreTrainedModel
 
 from vl_lightning.batching.pace import run_seed
-from vl_lightning.checkpoint.io import SNAPSHOT
+from vl_lightning.checkpoint.weights import find_model
 from vl_lightning.configured import configured
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.datamodule import DataNeeds, VLDataModule
@@ -26,39 +27,44 @@ from vl_lightning.heads.runner import describe_heads, make_heads
 from vl_lightning.metrics import Scorer
 from vl_lightning.model.network import Network, Outputs
 from vl_lightning.objectives import SFT, Objective, Scored, Term, Terms
-from vl_lightning.options import PARTS, Generation, LoRA, Optimizer, Scheduler, as_options, as_plain
+from vl_lightning.options import (
+    PARTS,
+    Generation,
+    GivenGeneration,
+    LoRA,
+    Optimizer,
+    Scheduler,
+    as_options,
+    as_plain,
+    given_generation,
+)
 from vl_lightning.pack import Batch, upload
 from vl_lightning.run_folder import RunFolder
 from vl_lightning.strategies.placement import Placement, placement_of
-from vl_lightning.strategies.reference import Reference
-from vl_lightning.training import resume
-from vl_lightning.training.averaging import Averaging
-from vl_lightning.training.checkpointer import Checkpointer
-from vl_lightning.training.evaluation import Evaluator
-from vl_lightning.training.policy import RunPolicy
-from vl_lightning.training.predictions import PredictionWriter, prediction_records
-from vl_lightning.training.preflight import base_dtype, check_callbacks, check_setup
-from vl_lightning.training.result import ResultWriter
+from vl_lightning.training.arguments import stored_arguments, subclass_arguments
+from vl_lightning.training.building import Builder
+from vl_lightning.training.loop_state import coming_checkpoint
+from vl_lightning.training.needs import data_needs
+from vl_lightning.training.network_setup import load_subclass_tensors
+from vl_lightning.training.predictions import pack_lines
+from vl_lightning.training.preflight import check_callbacks
 from vl_lightning.training.row_scores import PackResult, pack_loss
-from vl_lightning.training.run import Run, RunCallback, Settings, Weights
-from vl_lightning.training.startup import Startup
-from vl_lightning.training.step_log import StepLog
-from vl_lightning.training.trainer_settings import TrainerSettings
-from vl_lightning.tuning.assembly import assemble, load_start, load_tensors, own_state, stored_tensors, trainable
-from vl_lightning.tuning.loading import seeded_on_the_host
+from vl_lightning.training.settings import Settings
+from vl_lightning.training.stage import Stage
+from vl_lightning.training.tally import Tally
+from vl_lightning.training.trained import Trained
+from vl_lightning.tuning.adapter import OWN_PREFIX, Description
 from vl_lightning.tuning.optim import make_optimizer, optimizer_class
 from vl_lightning.tuning.plan import Tuning
 from vl_lightning.tuning.schedule import FollowsSchedule
 from vl_lightning.tuning.spec import ModelSpec
-
-Kind = TypeVar("Kind", bound=Callback)
 
 
 class VLModule(LightningModule):
     """Qwen-VL or SmolVLM with PEFT, trained on packs.
 
     Args:
-        name_or_path: A Hub id or folder: a base model, or an adapter or checkpoint to continue.
+        name_or_path: A Hub id or folder: a base model, or a run, adapter or checkpoint to continue.
         lora: The adapters. Null: no LoRA; with nothing else set to train, the whole model trains.
         train: Parts to train in full: vision, merger, language, embeddings.
         new_tokens: Tokens to add. Only their embedding rows train.
@@ -67,7 +73,7 @@ class VLModule(LightningModule):
         scheduler: The learning-rate schedule.
         activation_checkpointing: Recompute blocks in backward. auto: as many as the device's memory needs.
         quantization: Quantize the frozen language model (QLoRA).
-        generation: How answers are generated.
+        generation: How answers are generated. What is not given is, outside training, as the weights were validated.
         metrics: Scores of generated answers: exact_match, caseless_match, vqa_accuracy, anls, cer, rouge_l,
             number, choice, valid_json, json_f1, box_accuracy[@IoU], box_f1[@IoU], box_iou, r1@IoU, miou, or a
             torchmetrics class as a path or {class_path, init_args, name}.
@@ -86,8 +92,8 @@ class VLModule(LightningModule):
     """
 
     network: Network
-    run: Run
-    _precision: str
+    data: VLDataModule
+    """That of the last fit, validation, test or prediction."""
 
     def __init__(
         self,
@@ -100,7 +106,7 @@ class VLModule(LightningModule):
         scheduler: Scheduler = Scheduler(),  # noqa: B008
         activation_checkpointing: bool | Literal["auto"] = "auto",
         quantization: Literal["nf4", "int8"] | None = None,
-        generation: Generation = Generation(),  # noqa: B008
+        generation: GivenGeneration = None,
         metrics: list[str | dict[str, Any]] = [],  # noqa: B006
         score_untuned: bool = False,
         token_loss_weight: float = 1.0,
@@ -132,12 +138,13 @@ class VLModule(LightningModule):
         if quantization is not None:
             require_choice("model.quantization", quantization, ("nf4", "int8"))
             require_extra("bitsandbytes", "model.quantization")
-        self.name_or_path, self.merge_adapter = str(name_or_path), merge_adapter
+        self.name_or_path = str(name_or_path)
+        self.merge_adapter = merge_adapter
         self.settings = Settings(
             configured(Objective, objective or SFT(), "model.objective"),
             as_options(Optimizer, optimizer, "model.optimizer"),
             as_options(Scheduler, scheduler, "model.scheduler"),
-            as_options(Generation, generation, "model.generation"),
+            given_generation(generation),
             Scorer(list(metrics)),
             activation_checkpointing,
             score_untuned,
@@ -146,33 +153,48 @@ class VLModule(LightningModule):
             predictions_path and str(predictions_path),
             compile,
         )
-        self._spec_arguments = (base and str(base), dict(config_overrides), random_weights, revision)
+        self._base = base and str(base)
+        self._spec_arguments = (dict(config_overrides), random_weights, revision)
         lora = None if lora is None else as_options(LoRA, lora, "model.lora")
         made_heads = make_heads(heads)
-        self._tuning_arguments = (lora, list(train), list(new_tokens), made_heads, quantization, trust_heads)
+        self._tuning_arguments = (lora, list(train), list(new_tokens), made_heads)
+        self._quantization = quantization
+        self._trust_heads = trust_heads
         optimizer_class(self.settings.optimizer)  # raises now what would show only after the weights have loaded
-        settled = self.settings.stored() | {"lora": lora, "heads": describe_heads(made_heads)}
-        self.save_hyperparameters(as_plain(arguments | settled))
-        self._reference: Reference | None = None
-        self._last_fit: Run | None = None
+        settled = self.settings.stored(Generation(**self.settings.generation))
+        self.save_hyperparameters(as_plain(arguments | settled | {"lora": lora, "heads": describe_heads(made_heads)}))
+        self._arguments = {"metrics": self.hparams["metrics"], "score_untuned": score_untuned}
+        self._arguments |= subclass_arguments(inspect.currentframe(), VLModule, known=arguments)
+        self.coming_checkpoint: Path | None = None
+        """The one that the Trainer is about to load."""
+        self.tally = Tally()
+        self._builder = Builder()
+        self._stage: Stage | None = None
+        self._last_fit: Stage | None = None
         self._waiting_weights: Mapping[str, Tensor] | None = None
+        self._is_restoring = False
+
+    @cached_property
+    def _named_spec(self) -> ModelSpec:
+        return ModelSpec(find_model(self.name_or_path), self._base and find_model(self._base), *self._spec_arguments)
 
     @cached_property
     def spec(self) -> ModelSpec:
-        spec = ModelSpec(self.name_or_path, *self._spec_arguments)
-        return merged_base(spec, RunFolder(self.trainer.default_root_dir).merged_base) if self.merge_adapter else spec
+        if not self.merge_adapter:
+            return self._named_spec
+        return merged_base(self._named_spec, RunFolder(self.trainer.default_root_dir).base)
 
     @cached_property
     def tuning(self) -> Tuning:
-        tuning = Tuning(self.spec, *self._tuning_arguments)
+        quantization = self._quantization or self._named_spec.inherited.quantization
+        tuning = Tuning(self.spec, *self._tuning_arguments, quantization, self._trust_heads)
         learns = self.settings.token_loss_weight or tuning.heads
         require(learns, "model.token_loss_weight is 0, and there is no head to train.")
         return tuning
 
     @cached_property
-    def split_rule(self) -> int:
-        """That of the run which trained these weights, so that `val_fraction` holds out the rows that it did."""
-        return self.spec.inherited.split_rule
+    def trained(self) -> Trained:
+        return Trained(self, self.spec)
 
     @property
     def model(self) -> PreTrainedModel:
@@ -194,41 +216,30 @@ class VLModule(LightningModule):
         return placement_of(self.trainer.strategy)
 
     @property
-    def data(self) -> VLDataModule:
-        return self.run.data
-
-    @property
     def scores(self) -> dict[str, float]:
         """Of the last validation or test."""
-        return self.run.scores if hasattr(self, "run") else {}
+        return self.tally.scores
 
-    def data_needs(self, given: Preprocessing) -> DataNeeds:
-        """All that a data module must know. Settings that it leaves open are those that these weights trained with."""
-        inherited = self.spec.inherited
-        trained_with = vars(self._last_fit.tuning.preprocessing) if self._last_fit else inherited.preprocessing
-        if (preprocessing := given.over(trained_with)) != self.tuning.preprocessing:
-            self.tuning = self.tuning.with_preprocessing(preprocessing)
-        token_loss = self.settings.token_loss_weight > 0
-        objective = self.settings.objective
-        generating = {"val", "test"} if self.settings.scorer.names or objective.takes == "prompts" else set()
-        if token_loss and inherited.settings.get("token_loss_weight", 1) > 0:
-            generating.add("predict")
-        generation = dict.fromkeys(generating, self.settings.generation)
-        thinking = self.settings.generation.thinking
-        return DataNeeds(
-            self.tuning, token_loss, generation, self._knows_captions(), self.split_rule, objective, thinking
-        )
+    def data_needs(self, given: Preprocessing, is_fit: bool) -> DataNeeds:
+        needs = data_needs(self.settings, self.tuning, self.trained, given, is_fit, self._run_so_far())
+        self.tuning = needs.tuning
+        return needs
 
-    def for_asking(self) -> tuple[Network, Tuning, torch.dtype, dict[str, Any]]:
+    def _run_so_far(self) -> Path | bool:
+        """The checkpoint that is about to load, or whether this Trainer has trained this module already."""
+        goes_on = self._last_fit is not None and self._last_fit.trainer is self._trainer and self.global_step > 0
+        return self.coming_checkpoint or goes_on
+
+    def for_asking(self) -> tuple[Network, Tuning, torch.dtype, Description]:
         """What `load` needs of a live module."""
         require(hasattr(self, "network"), "This module has no weights until a Trainer has run it. Use load(folder).")
-        require(not self.run.placement.shards_weights, "A sharded module cannot be asked. Load its adapter's folder.")
-        settings = self.settings.stored() | {"text_is_caption": self._knows_captions()}
-        return self.network, self.tuning, base_dtype(self.run.trainer), settings
-
-    def _knows_captions(self) -> bool:
-        inherited = self.spec.inherited.settings
-        return self._last_fit.knows_captions if self._last_fit else inherited.get("text_is_caption", False)
+        require(not self._builder.is_sharded, "A sharded module cannot be asked. Load its adapter's folder.")
+        description = self.trained.description
+        settings = description.settings | {
+            "generation": description.settings.get("generation", {}) | self.settings.generation,
+            "token_loss_weight": min(self.settings.token_loss_weight, description.settings.get("token_loss_weight", 1)),
+        }
+        return self.network, self.tuning, self._builder.dtype, replace(description, settings=settings)
 
     def features_key(self) -> str | None:
         """Stands for the weights and arithmetic that make the vision features. None if the tower trains."""
@@ -238,71 +249,45 @@ class VLModule(LightningModule):
         return digest(self.network.tower.fingerprint(self.placement.gather), arithmetic, self.placement.autocasts)
 
     def configure_callbacks(self) -> list[Callback]:
-        placement_of(self.trainer.strategy)  # refuses a strategy that cannot work, before it starts
-        check_callbacks(self.trainer)
-        given = self.trainer.callbacks  # type: ignore[attr-defined]
-        given[:] = [Averaging(item) if isinstance(item, WeightAveraging) else item for item in given]
-        kinds = (TrainerSettings, Startup, resume.Continuation, StepLog, Evaluator, PredictionWriter, ResultWriter)
-        return [kind() for kind in kinds]
-
-    def new_run(self, stage: str, data: object) -> Run:
+        """Lightning calls this first, for each fit, validation, test or prediction."""
+        trainer = self.trainer
+        placement_of(trainer.strategy)  # refuses a strategy that cannot work, before it starts
+        check_callbacks(trainer)
+        data = getattr(trainer, "datamodule", None)
         if not isinstance(data, VLDataModule):
             raise UserError(
                 "A VLModule takes its data from a VLDataModule, which packs the rows itself. In place of a DataLoader, "
                 "write: trainer.fit(module, VLDataModule(train=loader.dataset))"
             )
-        options = [checkpointer.options for checkpointer in self._callbacks(Checkpointer)]
-        weights = self.run.origin if hasattr(self, "run") else self._stored_weights()
-        paths = [Path(self.name_or_path).expanduser(), self.spec.folder]
-        return Run(self.trainer, stage, self.settings, self.tuning, data, next(iter(options), None), weights, paths)
+        self.data = data
+        self.coming_checkpoint = coming_checkpoint(trainer)
+        if not (self._base and trainer.state.fn == "fit"):  # one may train on from another base, by naming it
+            self.spec.require_trained_base()
+        self._stage = Stage(trainer, self.settings, data, self.trained, self._run_so_far())
+        self.tally = self._stage.tally
+        if trainer.state.fn == "fit":
+            self._last_fit = self._stage
+        return self._stage.callbacks()
 
-    def _stored_weights(self) -> Weights:
-        spec, step = self.spec, self.spec.inherited.step
-        if not (spec.adapter or step):
-            return Weights(f"the base model {spec.name}, with no training", 0)
-        name = f"the trained weights in {self.name_or_path}" + f" (step {step})" * bool(step)
-        return Weights(name, step, spec.adapter.folder if spec.adapter else spec.folder)
+    @property
+    def stage(self) -> Stage:
+        assert self._stage is not None, "A Trainer has to run this module first."
+        return self._stage
 
     def setup(self, stage: str) -> None:
-        self.run = run = self.new_run(stage, getattr(self.trainer, "datamodule", None))
-        check_setup(run)
-        run.skips.announce()
-        if stage == "fit":
-            self._last_fit = run
-        for callback in self._callbacks(RunCallback):
-            callback.begin(run)
-
-    def _callbacks(self, kind: type[Kind]) -> list[Kind]:
-        return [item for item in self.trainer.callbacks if isinstance(item, kind)]  # type: ignore[attr-defined]
+        self.stage.begin(self._arguments)
 
     def configure_model(self) -> None:
-        if hasattr(self, "network"):
-            require(
-                self.trainer.precision == self._precision,
-                f"This module was loaded for precision {self._precision}. Give the Trainer that precision, or make "
-                "a new VLModule from the adapter's folder.",
-            )
-            return
-        self._precision = self.trainer.precision
-        tuning, placement, dtype = self.tuning, self.placement, base_dtype(self.trainer)
-        model = placement.load(self.spec, dtype, tuning.quantization)
-        with seeded_on_the_host(run_seed(), self.trainer.strategy.root_device):  # one start, whatever the hardware
-            options = {"router_loss": self.settings.router_loss_weight > 0, "sharded": placement.shards_weights}
-            self.network = assemble(model, tuning, placement.gather, **options)
-        if dtype == torch.float16 and not placement.shards_optimizer:
-            self.network.tower.use_fp32()
-        placement.place(self.network, dtype)
-        load_start(self.network, tuning, placement.gather, placement.scatter)
-        if self.settings.objective.uses_reference:
-            self._reference = Reference(self.network, placement)
+        self._builder.provide(self, self.tuning, self.trained, self.settings, self.stage.goes_on)
         if self._waiting_weights:
             self.load_state_dict(self._waiting_weights)
 
     def configure_optimizers(self) -> Any:
         may_fuse = self.trainer.strategy.root_device.type in ("cpu", "cuda")
-        own = list(trainable(own_state(self, self.network)).values())
-        optimizer = make_optimizer(self.network, self.settings.optimizer, may_fuse, own)
-        scheduler = FollowsSchedule(optimizer, lambda step: self.run.schedule.factor(step))
+        tensors = self.trained.tensors()
+        of_subclass = [tensor for name, tensor in tensors.items() if name.startswith(OWN_PREFIX)]
+        optimizer = make_optimizer(self.network, self.settings.optimizer, may_fuse, of_subclass)
+        scheduler = FollowsSchedule(optimizer, lambda step: self.stage.rates.schedule.factor(step))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def forward(self, **inputs: Any) -> Any:
@@ -314,7 +299,7 @@ class VLModule(LightningModule):
         trainer = self.trainer
         packs = trainer.accumulate_grad_batches
         if batch_idx % packs == 0:
-            self.run.packs.clear()  # `lr_find` runs without the callback that takes them
+            self.tally.packs.clear()  # `lr_find` runs without the callback that takes them
         self._prepare(batch, "train")
         # Dropout is a function of the position in the run, so a resumed run needs no stored generator.
         torch.manual_seed(seed_of(run_seed(), trainer.global_step, batch_idx % packs, self.global_rank))
@@ -331,7 +316,7 @@ class VLModule(LightningModule):
     def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
         self._prepare(batch, "predict")
         of_heads = self._outputs(batch, "predict").head_predictions if self.tuning.heads else {}
-        return prediction_records(batch, of_heads, self.data.dataset("predict"))
+        return pack_lines(batch, of_heads, self.data.dataset("predict"))
 
     def terms(self, batch: Batch, outputs: Outputs) -> Terms:
         """The objective's, the heads' and the router's. A subclass may add its own."""
@@ -350,56 +335,73 @@ class VLModule(LightningModule):
     def _prepare(self, batch: Batch, split: str) -> None:
         group, batch.group = batch.group, []
         if group:
-            RunPolicy(self.run, split, self._reference).prepare(group)
+            self.stage.policy(split, self._builder.reference).prepare(group)
 
     def _outputs(self, batch: Batch, split: str) -> Outputs:
         cache, temperature = self.data.feature_caches[split], self.settings.objective.temperature
         return self.network(pack=batch.pack, cache=cache, predict=split != "train", temperature=temperature)
 
     def _scored(self, batch: Batch, split: str) -> Terms:
-        """The run is given the terms for its log."""
+        """The tally is given the terms, for the log."""
         outputs = self._outputs(batch, split)
         terms = self.terms(batch, outputs)
-        self.run.packs.append(PackResult(batch, terms, outputs.head_predictions))
+        self.tally.packs.append(PackResult(batch, terms, outputs.head_predictions))
         return terms
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """As Lightning's, with a pack's rows as the batch size. The value also goes to metrics.csv."""
-        rows = kwargs.get("batch_size") or (self.run.rows_in_batch if hasattr(self, "run") else 1)
+        rows = kwargs.get("batch_size") or self.tally.rows_in_batch
         kwargs["batch_size"] = max(rows, 1)
         super().log(name, value, *args, **kwargs)
-        if self._trainer and hasattr(self, "run"):
+        if self._trainer:
             value = value._forward_cache if isinstance(value, Metric) else value
-            values = self.run.logged.setdefault(name, [])
+            values = self.tally.logged.setdefault(name, [])
             if value is not None and not self.trainer.evaluating:
                 values.append((value.detach() if isinstance(value, Tensor) else value, rows))
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
         """Only what trains, whole, under the adapter's names. With several ranks all call this, and rank 0 gets it."""
-        return self.run.weights()
+        return self.trained.gathered(self._builder.placement)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
         self._waiting_weights = None if hasattr(self, "network") else state_dict
-        if self._waiting_weights is None:
-            tensors = stored_tensors(self.network) | own_state(self, self.network)
-            load_tensors(tensors, state_dict, self.placement.scatter, self.trainer.ckpt_path or "The state")
+        if self._waiting_weights is not None:
+            return
+        where = self.trainer.ckpt_path if self._is_restoring else "The state"
+        self.trained.load(state_dict, self._builder.placement, where)
+        if not self._is_restoring:
+            self.trained.forget_origin(self._builder.placement)
+        self._is_restoring = False
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._last_fit is None:
             raise UserError("Checkpoints come from training. Call trainer.fit before saving one.")
-        resume.add_snapshot(self._last_fit, checkpoint)
+        self._last_fit.continuation.save(self.trainer, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        rule = checkpoint[SNAPSHOT].description.split_rule
-        if rule != self.split_rule:  # Lightning sets the data up before it reads this
-            self.split_rule, stage = rule, self.run.stage
-            for callback in self._callbacks(TrainerSettings):
-                callback.restore()
-            self.data.setup(stage)
-            self.setup(stage)
-        resume.accept_snapshot(self.run, checkpoint)
+        self._is_restoring = True
+        self.coming_checkpoint = None
+        self.stage.take_up(checkpoint, self._builder.reference_start)
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, **kwargs: Any) -> "VLModule":  # type: ignore[override]
-        """A checkpoint is an adapter folder, so this is the constructor."""
-        return cls(checkpoint_path, **kwargs)
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | Path,
+        map_location: str | torch.device | None = None,
+        *,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """A checkpoint, adapter or run, with the settings of its training and its weights loaded. `kwargs` win.
+
+        Every tensor must fit and nothing is unpickled, whatever `strict` and `weights_only` say.
+        """
+        require(isinstance(map_location, str | torch.device | None), "map_location must be one device, such as 'cpu'.")
+        path = find_model(str(checkpoint_path))
+        module = cls(name_or_path=path, **stored_arguments(path, cls, kwargs))
+        module.spec.require_trained_base()
+        placement = Placement(SingleDeviceStrategy(torch.device(map_location or "cpu")))
+        module._builder.build_alone(module, module.tuning, module.trained, module.settings, placement)
+        load_subclass_tensors(module, module.trained, module.spec, placement)
+        return module.to(placement.strategy.root_device)

@@ -4,12 +4,13 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, get_type_hints
 
 from vl_lightning.errors import UserError, did_you_mean, require, require_choice
 
 LORA_PARTS = ("language", "vision", "merger")
 PARTS = (*LORA_PARTS, "embeddings")
+USUAL_ANSWER_TOKENS = 256
 
 Options = TypeVar("Options")
 
@@ -152,8 +153,8 @@ class Scheduler:
 class Generation:
     """How answers are generated for metrics and predictions."""
 
-    max_new_tokens: int = 256
-    """The longest answer."""
+    max_new_tokens: int | None = None
+    """The longest answer. Null: as the weights were validated; in training, enough for the data's or GRPO's answers."""
     temperature: float = 0.0
     """0 is greedy; above 0 samples."""
     top_p: float = 1.0
@@ -171,6 +172,25 @@ class Generation:
         )
         require(self.temperature >= 0 and self.top_k >= 0, "model.generation.temperature and top_k must be 0 or more.")
         require(0 < self.top_p <= 1, f"model.generation.top_p is {self.top_p}; it must be above 0 and at most 1.")
+
+    @property
+    def longest(self) -> int:
+        return self.max_new_tokens or USUAL_ANSWER_TOKENS
+
+
+if TYPE_CHECKING:
+    GivenGeneration = Generation | Mapping[str, Any] | None
+else:
+    # Shown the dataclass, the command line's parser would fill in its defaults, and they would hide the weights' own.
+    GenerationKeys = TypedDict("GenerationKeys", get_type_hints(Generation), total=False)
+    GivenGeneration = GenerationKeys | None
+
+
+def given_generation(value: GivenGeneration) -> dict[str, Any]:
+    """The fields that the user has set: of a dict its keys, and of a `Generation` all."""
+    fields = dataclasses.asdict(as_options(Generation, value or {}, "model.generation"))
+    given = fields if isinstance(value, Generation) else value or {}
+    return {name: item for name, item in fields.items() if name in given and item is not None}
 
 
 @dataclass(frozen=True)
@@ -202,13 +222,16 @@ class Source:
     score_by: str | None = None
     """Also score the rows apart for each value of this key, as val/<value>/<metric>."""
     records: str | None = None
-    """Where the list of rows is in a JSON object around it, e.g. data.rows. Null: its only list of objects."""
+    """The list in a JSON object that holds the rows, e.g. data.rows, or a workbook's sheet. Null: the only one."""
     ignore: list[str] = field(default_factory=list)
     """Keys that mean nothing here."""
     revision: str | None = None
     """The branch, tag or commit of a Hub dataset. Null: the newest."""
+    box_format: Literal["xywh", "xyxy", "cxcywh"] | None = None
+    """What the four numbers of an `objects` column's boxes are. Null: whichever fits the images and the areas."""
 
     def __post_init__(self) -> None:
+        require_choice("A source's box_format", self.box_format or "xywh", ("xywh", "xyxy", "cxcywh"))
         texts = (self.prompt, self.system, self.answer, self.score_by, self.records)
         require(
             all(isinstance(text, str | None) for text in texts),
@@ -262,8 +285,8 @@ class Checkpointing:
     """The better direction of `monitor`. auto: min for losses and errors, else max."""
     patience: int | None = None
     """Stop after this many validations in a row without a better `monitor`."""
-    use_best: bool = False
-    """Make the best checkpoint the final adapter, instead of the last step."""
+    use_best: bool | None = None
+    """Whether the run's result is the best checkpoint, and not the last step. Null: true if there is a monitor."""
 
     def __post_init__(self) -> None:
         require_positive(

@@ -1,32 +1,29 @@
-"""A run's folder: the one place that knows its files, and which of them a run wrote."""
+"""A run's folder: the one place that knows its files."""
 
+import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from itertools import count
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import Timeout
-
+from vl_lightning import locks
 from vl_lightning.console import printable, say
-from vl_lightning.errors import UserError, require
-from vl_lightning.files import append_line, atomic_file, locked
+from vl_lightning.errors import require
+from vl_lightning.files import free_name, link_or_copy
+from vl_lightning.record import RECORD, STATE, Record
 
-CONFIG_HEADER = "# vl_lightning config, format version 1\n"
 DESCRIPTION = "vl_lightning.json"
-_PREDICTIONS = r'\{"row": \d+, "id": '
-_GALLERY = r'\{\s*"step": \d+,\s*"total": '
-# What may be in a result or a checkpoint, beside the small files that a merged model takes from its base.
-_MODEL_FILE = re.compile(
-    r"adapter_.*|(heads|module|optimizer|extras|model.*)\.safetensors.*|.*config\.json|tokenizer\..*|chat_template\..*"
-    r"|(state|vl_lightning|vocab|added_tokens|special_tokens_map)\.json|merges\.txt|README\.md"
-)
+STEP_FOLDER = re.compile(r"step-(\d+)")
+_DEEPEST_WEIGHTS = 4  # lightning_logs/version_0/checkpoints/NAME
+_holders: dict[Path, object] = {}
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = path = Path(path).expanduser()
+        self.record = Record(path)
         self.config = path / "config.yaml"
         self.changes = path / "changes.jsonl"
         self.metrics = path / "metrics.csv"
@@ -40,113 +37,119 @@ class RunFolder:
         self.test_predictions = path / "test_predictions.jsonl"
         self.val_predictions = path / "val_predictions.jsonl"
         self.report = path / "report.html"
+        self.seen_rows = path / "seen_rows.safetensors"
+        self.kept_rows = path / "kept_rows.json"
         self.checkpoints = path / "checkpoints"
         self.result = path / "adapter"
-        self.merged_base = path / "base"
+        self.start = path / "start"
+        self.base = path / "base"
         self.demo = path / "demo"
         self.tensorboard = path / "tensorboard"
-        self.scratch = path / ".result"
         self.logged_steps = path / ".logged.json"
         self.wandb_id = path / ".wandb-id"
+
+    @classmethod
+    def around(cls, weights: Path) -> "RunFolder | None":
+        """The run that a folder of weights lies in."""
+        runs = map(cls, weights.absolute().parents[:_DEEPEST_WEIGHTS])
+        return next((run for run in runs if run.is_in_use), None)
+
+    @staticmethod
+    def holds_weights(folder: Path) -> bool:
+        """Of a run. A damaged checkpoint may lack one of these."""
+        return any((folder / name).is_file() for name in (DESCRIPTION, STATE))
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a run has written here."""
+        return any(path.is_file() and self.record.knows(path) for path in (self.metrics, self.statistics))
+
+    def earlier_config(self, step: int) -> Path:
+        """A free name for the config that held until this step."""
+        path = self.path / f"config.until-step-{step}.yaml"
+        return free_name(path, keeps_ending=True) if os.path.lexists(path) else path
+
+    def checkpoint_folders(self) -> list[Path]:
+        """Ours and those of Lightning's ModelCheckpoint, whole or damaged."""
+        return sorted(path for path in self.checkpoints.glob("[!.]*") if RunFolder.holds_weights(path))
 
     def written_by(self, stage: str) -> list[Path]:
         """Apart from what the command line adds, and from predictions, which may go elsewhere."""
         scored = [self.skipped, self.evaluations, self.metrics]
-        checkpoints = [path for path in self.checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-        of_a_fit = [
-            self.report,
-            self.gallery,
-            self.val_predictions,
-            self.samples,
-            self.statistics,
-            self.changes,
-            self.result,
-        ]
+        checkpoints = [path for path in self.checkpoints.glob("step-*") if STEP_FOLDER.fullmatch(path.name)]
         return {
-            "fit": [*scored, *of_a_fit, *checkpoints],
+            "fit": [*scored, *self._of_training(), self.result, *checkpoints],
             "validate": [*scored, self.gallery, self.val_predictions],
             "test": [*scored, self.test_gallery],
             "predict": [self.skipped, self.evaluations],
         }[stage]
 
     def claim(self, paths: Iterable[Path], reads: Iterable[Path] = ()) -> None:
-        """Refuses to go on if one of these is there, and is read by this run or was written by none."""
+        claim(paths, reads, "trainer.default_root_dir")
+
+    def forget_training(self) -> None:
+        """Before a new run, where an earlier one has left no weights."""
+        for path in self._of_training():
+            self.record.remove(path)
+
+    def set_run_aside(self, reads: Iterable[Path]) -> Path:
+        """Moves an earlier run into a run folder of its own. What the new run `reads` of it stays here too."""
+        aside = RunFolder(free_name(self.path / "run"))
+        aside.checkpoints.mkdir(parents=True)
         inputs = [path.resolve() for path in reads]
-        for path in filter(Path.exists, paths):
-            setting = "trainer.default_root_dir" + " or --output" * self._is_for_predictions(path)
-            require(
-                not any(read.is_relative_to(path.resolve()) for read in inputs),
-                f"This run would replace {path}, which it reads. Set another {setting}.",
-            )
-            require(
-                self._is_ours(path),
-                f"This run would replace {path}, which no run wrote. Move it, or set another {setting}.",
-            )
-
-    def _is_ours(self, path: Path) -> bool:
-        """By how it begins, so that this holds for the folders of earlier releases too."""
-        if path.is_dir():
-            if path.parent == self.checkpoints:  # a damaged one may lack some
-                return not any(path.iterdir()) or any((path / name).exists() for name in (DESCRIPTION, "state.json"))
-            return path == self.result and (path / DESCRIPTION).is_file()
-        with path.open(encoding="utf-8", errors="replace") as file:
-            start = file.read(1 << 16)
-        return not start or bool(re.match(self._beginnings().get(path, _PREDICTIONS), start))
-
-    def _is_for_predictions(self, path: Path) -> bool:
-        return path.is_file() and path not in (*self._beginnings(), self.val_predictions)
-
-    def _beginnings(self) -> dict[Path, str]:
-        return {
-            self.config: "# vl_lightning config",
-            self.changes: r'\{"after_step": ',
-            self.metrics: r"step(\n|,.*train/tokens_per_s|,(val|test)/(loss|reward),\"?(val|test)/)",
-            self.samples: r'\{\s*"first": \{\s*"step": ',
-            self.evaluations: r'\{"split": "\w+", "weights": ',
-            self.statistics: r'\{\s*"train": \{\s*"rows": \d+,\s*"tokens": ',
-            self.skipped: r'\{"split": "\w+", "where": ',
-            self.gallery: _GALLERY,
-            self.test_gallery: _GALLERY,
-            self.report: r'(?s)<!DOCTYPE html>.*<p class="muted">vl_lightning run report',
-        }
-
-    @staticmethod
-    def added_to(model_folder: Path) -> list[Path]:
-        """What someone else has put into a result or a checkpoint."""
-        return [path for path in model_folder.glob("*") if not _MODEL_FILE.fullmatch(path.name)]
-
-    def write_config(self, text: str, step: int) -> None:
-        """One that differs is kept beside it."""
-        if self.config.exists():
-            if self.config.read_text(encoding="utf-8", errors="replace") == CONFIG_HEADER + text:
-                return
-            names = (f"config.until-step-{step}{f'-{number}' * (number > 1)}.yaml" for number in count(1))
-            kept = next(self.path / name for name in names if not (self.path / name).exists())
-            with atomic_file(kept) as draft:
-                draft.write_bytes(self.config.read_bytes())
-        with atomic_file(self.config) as draft:
-            draft.write_text(CONFIG_HEADER + text, encoding="utf-8")
+        # The result goes first: a kill must not leave it to be taken for that of the next run.
+        for folder in (self.result, *self.checkpoint_folders(), self.start, self.base):
+            target = aside.path / folder.relative_to(self.path)
+            if not (RunFolder.holds_weights(folder) or (folder / RECORD).is_file()):
+                continue
+            if any(read.is_relative_to(folder.resolve()) for read in inputs):
+                shutil.copytree(folder, target, copy_function=link_or_copy)
+            else:
+                shutil.move(folder, target)
+        scored = [self.metrics, self.evaluations, self.test_gallery, self.test_predictions]
+        configs = [self.config, *self.path.glob("config.until-step-*.yaml")]
+        for path in (*self._of_training(), *scored, *configs):
+            if path.is_file() and self.record.knows(path) and path.resolve() not in inputs:
+                self.record.hand_over(path, aside.record)
+        return aside.path
 
     def record_changes(self, step: int, changes: Mapping[str, tuple[Any, Any]]) -> None:
         for setting, (was, now) in changes.items():
             say(printable(f"Changed after step {step}: {setting} was {was}, and is {now}."))
-            append_line(self.changes, {"after_step": step, "setting": setting, "was": was, "now": now})
+            self.record.append_line(self.changes, {"after_step": step, "setting": setting, "was": was, "now": now})
 
     @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Keeps a second run out, for as long as this process lives."""
-        with ExitStack() as stack:
-            try:
-                is_alone = stack.enter_context(locked(self.path / ".lock", wait=False))
-            except Timeout:
-                message = f"Another run is using {self.path}. Stop it, or set another trainer.default_root_dir."
-                raise UserError(message) from None
-            except OSError as error:
-                message = f"Cannot write to {self.path}: {error}. Set trainer.default_root_dir to another folder."
-                raise UserError(message) from error
-            if not is_alone:
-                say(f"The file system of {self.path} has no locks, so nothing keeps a second run out of it.")
+    def exclusive(self, holder: object) -> Iterator[None]:
+        """Keeps all other holders out. A command takes it for its Trainer, which then asks again."""
+        key = self.path.resolve()
+        if _holders.get(key) is holder:
             yield
+            return
+        with locks.exclusive(self.path):
+            _holders[key] = holder
+            try:
+                yield
+            finally:
+                del _holders[key]
+
+    def _of_training(self) -> list[Path]:
+        pages = [self.report, self.gallery, self.samples]
+        return [*pages, self.val_predictions, self.statistics, self.changes, self.seen_rows, self.kept_rows]
+
+
+def claim(paths: Iterable[Path], reads: Iterable[Path], setting: str) -> None:
+    """Refuses to go on if one of these is there, and is read by this run or was written by none."""
+    inputs = [path.resolve() for path in reads]
+    for path in filter(Path.exists, paths):
+        require(
+            not any(read.is_relative_to(path.resolve()) for read in inputs),
+            f"This run would replace {path}, which it reads. Set another {setting}.",
+        )
+        if path.is_dir():
+            is_known = RunFolder.holds_weights(path) or (path / RECORD).is_file() or not any(path.iterdir())
+        else:
+            is_known = not path.stat().st_size or Record(path.parent).knows(path)
+        require(is_known, f"This run would replace {path}, which no run wrote. Move it, or set another {setting}.")
 
 
 def changed_settings(old: Any, new: Any, prefix: str = "") -> dict[str, tuple[Any, Any]]:

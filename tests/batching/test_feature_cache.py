@@ -98,7 +98,7 @@ def test_validation_passes_reuse_it(models, mixed, decodes, tmp_path):
     ],
 )
 def test_auto_caches_when_media_recur_under_a_frozen_tower(names, weight, steps, model, expected, models, tmp_path):
-    rows = [chat("?", "A", images=[str(write_image(tmp_path / f"{name}.png"))]) for name in names]
+    rows = [chat("?", "A", images=[str(write_image(tmp_path / f"{name}.png", seed=ord(name)))]) for name in names]
     train = {"path": write_rows(tmp_path / "t.jsonl", rows), "weight": weight}
     fit(models(), train, tmp_path, model, {"cache_dir": tmp_path}, max_steps=steps)
     assert len(files(tmp_path)) == expected

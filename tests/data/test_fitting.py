@@ -5,7 +5,8 @@ from chats import chat, write_rows
 from media_files import noise, write_image, write_video
 from runs import fit, history, trainer
 
-from vl_lightning import UserError, VLDataModule, VLModule
+from vl_lightning import UserError, VLDataModule, VLModule, load
+from vl_lightning.data.encoding import SHRUNK
 
 
 @pytest.fixture
@@ -51,3 +52,18 @@ def test_a_long_answer_shrinks_no_image(models, tmp_path):
     rows = [chat("<image>?", answer, images=["a.png"]) for answer in ("a", "b" * 80)]
     grids, data = fitted(models(), rows, tmp_path)
     assert (grids, data.dataset("train").problems[1].kind) == ({0: (1, 16, 16)}, "row too long")
+
+
+def test_a_long_row_shrinks_only_its_own_media_also_when_asked(models, tmp_path):
+    write_image(tmp_path / "a.png", 256, 256)
+    rows = [chat("?", "a", images=[str(tmp_path / "a.png")] * count) for count in (1, 2, 5)]
+    grids, data = fitted(models(), rows, tmp_path)
+    assert grids == {0: (1, 16, 16), 1: (1, 10, 10), 2: (1, 8, 8)} and data.dataset("train").notes == {SHRUNK: 2}
+    assert fitted(models(), rows[:2], tmp_path)[0][1] == grids[1]
+
+    fit(models(), str(tmp_path / "rows.jsonl"), tmp_path / "run", data={"max_length": 120})
+    assistant = load(tmp_path / "run/adapter", device="cpu")
+    shown = []
+    assistant.model.model.visual.patch_embed.register_forward_pre_hook(lambda _, inputs: shown.append(len(inputs[0])))
+    assistant.ask("?", rows[1]["images"], max_new_tokens=1)
+    assert shown == [10 * 10]  # the one picture, computed once

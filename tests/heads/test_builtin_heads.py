@@ -117,6 +117,16 @@ def test_single_label_values():
     assert [head.score("dog", target) for target in ("dog", "cat")] == [{"accuracy": 1}, {"accuracy": 0}]
 
 
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_0_or_1_for_each_class_is_read_only_when_the_head_says_so(multi_label):
+    with pytest.raises(RowError, match="one_hot: true"):
+        Classification(["cat", "dog"], multi_label=multi_label).target(row(label=[0, 1]))
+    head = Classification(["cat", "dog"], multi_label=multi_label, one_hot=True)
+    targets = [head.target(row(label=value)) for value in ([0, 1], "1, 0")]
+    assert targets == ([["dog"], ["cat"]] if multi_label else ["dog", "cat"])
+    assert Classification(["cat", "dog"], multi_label=True, one_hot=False).target(row(label=[0, 1])) == ["cat", "dog"]
+
+
 def test_multi_label_values():
     head = Classification(PETS, multi_label=True)
     states = passing_states_through(head, *[[math.log(3), math.log(3), -math.log(3)]] * 2)

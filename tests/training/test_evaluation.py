@@ -130,7 +130,7 @@ def test_load_answers_with_the_preprocessing_of_training(learned):
     assistant, image = vl_lightning.load(learned[0] / "adapter"), learned[0] / "wide.png"
     assert assistant.ask("A?") == "one"
     for picture in (image, str(image), [Image.open(image)], image.read_bytes()):
-        assert assistant("Find cat", images=picture) == "[100, 250, 500, 750]"
+        assert assistant.ask("Find cat", images=picture) == "[100, 250, 500, 750]"
     assert assistant.predict({"image": str(image), "question": "Find cat"})["boxes"][0]["box"] == [40, 50, 200, 150]
     assert assistant.ask("C?", max_new_tokens=2) == "th"
     with pytest.raises(UserError, match="gone.png"):

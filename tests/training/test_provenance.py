@@ -79,7 +79,7 @@ def test_checkpoints_the_schedule_and_the_report_agree_on_what_is_better(name, f
     model = {"metrics": [metric], "generation": {"max_new_tokens": 1}}
     model["scheduler"] = {"name": "plateau", "monitor": f"val/{name}", "warmup": 0}
     module = fit(models(), ROWS, tmp_path, model, {"val": ROWS}, callbacks=[checkpointer])
-    for best in (checkpointer.best, module.run.schedule.plateau):
+    for best in (checkpointer.best, module.stage.rates.schedule.plateau):
         assert best.update({best.metric: best.value - 1}) == falls
     records = RunRecords(RunFolder(tmp_path))
     assert {score.name: score.sign for score in scores(records.curves, records.lower_is_better)}[name] == 1 - 2 * falls

@@ -1,7 +1,7 @@
 """The checkpoint folder: an adapter, the optimizer's state by parameter name, and state.json."""
 
 import json
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,27 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vl_lightning.configured import is_same
 from vl_lightning.errors import UserError, require
-from vl_lightning.files import atomic_folder, digest, file_digest, write_json
+from vl_lightning.files import atomic_folder, digest, file_digest, read_json, write_json
+from vl_lightning.migrations import FORMAT_VERSION, NewerFormat, upgraded_state, version_of
+from vl_lightning.record import STATE, retire
+from vl_lightning.run_folder import STEP_FOLDER
 from vl_lightning.tuning.adapter import (
     HEAD_PREFIX,
     OWN_PREFIX,
     Adapter,
     Description,
-    NewerFormat,
     own_tensors,
     read_tensors,
-    read_versioned,
     write_adapter,
     write_tensors,
 )
 
-FORMAT_VERSION = 1
-STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
 EXTRAS = "extras.safetensors"
-_BEFORE_THEY_WERE_STORED = {"model.objective": {"class_path": "vl_lightning.objectives.SFT", "init_args": {}}}
-_STEP_FOLDER = re.compile(r"step-(\d+)")
 
 
 @dataclass
@@ -48,15 +46,15 @@ class Snapshot:
 
 def write_checkpoint(folder: Path, snapshot: Snapshot) -> None:
     for name, weight in snapshot.weights.items():
-        is_sound = (
-            name.startswith((HEAD_PREFIX, OWN_PREFIX)) or weight.isfinite().all()
-        )  # a head may keep -inf in a mask
-        require(is_sound, f"{name} is not finite. Lower model.optimizer.lr.")
-    with atomic_folder(folder) as draft:
+        may_hold_a_mask = name.startswith((HEAD_PREFIX, OWN_PREFIX))  # with -inf in it
+        require(may_hold_a_mask or weight.isfinite().all(), f"{name} is not finite. Lower model.optimizer.lr.")
+    with atomic_folder(folder, retire=retire) as draft:
         write_adapter(draft, snapshot.weights, snapshot.peft_config, snapshot.description)
         numbers = None
         if snapshot.optimizer is not None:
-            entries = {f"{name}:{key}": item for name, own in snapshot.optimizer.items() for key, item in own.items()}
+            entries = {
+                f"{name}:{key}": item for name, state in snapshot.optimizer.items() for key, item in state.items()
+            }
             write_tensors(draft / OPTIMIZER, {name: item for name, item in entries.items() if isinstance(item, Tensor)})
             numbers = {name: item for name, item in entries.items() if not isinstance(item, Tensor)}
         if snapshot.extras:
@@ -74,35 +72,36 @@ def read_state(folder: Path) -> dict[str, Any]:
         f"{folder} is not a checkpoint folder: it has no {STATE}. To start from an adapter, give it as "
         "model.name_or_path.",
     )
-    state = read_versioned(folder / STATE, FORMAT_VERSION)
+    state = read_json(folder / STATE)
+    version_of(state.get("format_version"), folder / STATE)
     require(state.pop("checksum", None) == digest(state), f"{folder / STATE} is damaged: its checksum is wrong.")
     for name, expected in state["files"].items():
         require((folder / name).is_file(), f"{folder / name} is missing.")
         require(file_digest(folder / name) == expected, f"{folder / name} is damaged: its checksum is wrong.")
-    return json.loads(json.dumps(state), object_hook=_from_json)
+    return upgraded_state(json.loads(json.dumps(state), object_hook=_from_json), folder / STATE)
 
 
 def read_checkpoint(folder: Path) -> Snapshot:
-    state, adapter = read_state(folder), Adapter.open(folder)
+    state = read_state(folder)
+    adapter = Adapter.open(folder)
     optimizer: dict[str, dict[str, Any]] | None = None
     if state["optimizer_numbers"] is not None:
         optimizer = {}
         for entry, value in (read_tensors(folder / OPTIMIZER) | state["optimizer_numbers"]).items():
             name, _, key = entry.rpartition(":")
             optimizer.setdefault(name, {})[key] = value
-    weights, extras = (
-        adapter.tensors() | own_tensors(folder),
-        read_tensors(folder / EXTRAS) if EXTRAS in state["files"] else {},
-    )
+    weights = adapter.tensors() | own_tensors(folder)
+    extras = read_tensors(folder / EXTRAS) if EXTRAS in state["files"] else {}
     return Snapshot(weights, adapter.peft_config, adapter.description, optimizer, state, extras)
 
 
 def require_same_run(state: dict[str, Any], identity: dict[str, Any], where: object) -> None:
-    now, then = json.loads(json.dumps(identity)), _BEFORE_THEY_WERE_STORED | state["identity"]
+    now = json.loads(json.dumps(identity))
+    then = state["identity"]
     changes = [
         f"  {key} changed" + ("" if key.startswith("the ") else f": it was {then[key]}, and is {value}")
         for key, value in now.items()
-        if key in then and then[key] != value
+        if key in then and not is_same(then[key], value)
     ]
     require(
         not changes,
@@ -125,14 +124,14 @@ def step_folder(checkpoints: Path, step: int) -> Path:
 
 def step_folders(checkpoints: Path) -> dict[int, Path]:
     """Oldest first."""
-    found = ((_STEP_FOLDER.fullmatch(path.name), path) for path in checkpoints.glob("step-*"))
+    found = ((STEP_FOLDER.fullmatch(path.name), path) for path in checkpoints.glob("step-*"))
     return dict(sorted((int(match[1]), path) for match, path in found if match))
 
 
-def newest_whole(checkpoints: Path) -> tuple[Path | None, list[str]]:
-    """The checkpoint to resume from, and what is wrong with each newer one."""
+def newest_whole(folders: Sequence[Path]) -> tuple[Path | None, list[str]]:
+    """The last of these checkpoints that is whole, and what is wrong with each after it."""
     faults: list[str] = []
-    for folder in reversed(step_folders(checkpoints).values()):
+    for folder in reversed(folders):
         try:
             read_state(folder)
             return folder, faults
@@ -140,7 +139,6 @@ def newest_whole(checkpoints: Path) -> tuple[Path | None, list[str]]:
             raise
         except UserError as error:
             faults.append(f"{folder.name} is damaged and is passed over: {error}")
-    require(not faults, "\n".join([*faults, f"No checkpoint is whole. Move {checkpoints} away to start again."]))
     return None, faults
 
 

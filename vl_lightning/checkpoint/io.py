@@ -8,8 +8,9 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from vl_lightning.checkpoint.format import read_checkpoint, write_checkpoint
 from vl_lightning.errors import UserError
-from vl_lightning.files import remove
+from vl_lightning.record import remove_folder
 
+_FROM_A_SPAWNED_PROCESS = ".temp.ckpt"
 SNAPSHOT = "vl_lightning"
 EXTRAS = "vl_lightning_extras"
 """Where a callback of ours leaves tensors for the snapshot."""
@@ -33,7 +34,7 @@ class AdapterCheckpointIO(TorchCheckpointIO):
             storage_options.append(message)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        if Path(path).name == ".temp.ckpt":
+        if Path(path).name == _FROM_A_SPAWNED_PROCESS:
             return super().load_checkpoint(path, weights_only=True)
         snapshot = read_checkpoint(Path(path))
         return {
@@ -48,9 +49,8 @@ class AdapterCheckpointIO(TorchCheckpointIO):
         }
 
     def remove_checkpoint(self, path: Any) -> None:
-        path = Path(path)
-        if path.exists():
-            # Renamed first, so that a kill leaves no half checkpoint under its name.
-            doomed = path.with_name(f".{path.name}.previous")
-            remove(doomed)
-            remove(path.rename(doomed))
+        """One that the user has changed or added to stays."""
+        if Path(path).name == _FROM_A_SPAWNED_PROCESS:
+            super().remove_checkpoint(path)
+        else:
+            remove_folder(Path(path))

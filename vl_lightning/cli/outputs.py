@@ -13,9 +13,12 @@ def run(command: str, arguments: list[str]) -> None:
 
 
 def _export(parser: ArgumentParser, arguments: list[str]) -> None:
-    parser.add_argument("source", type=Path, help="an adapter, a checkpoint, or a run, whose best checkpoint is taken")
+    parser.add_argument("source", type=Path, help="an adapter, a checkpoint, or a run, whose result is taken")
     parser.add_argument("out", type=Path, help="a new folder")
     parser.add_argument("--merge", action="store_true", help="write a whole model that stock transformers loads")
+    parser.add_argument(
+        "--float32", action="store_true", help="with --merge: write float32, so that nothing is rounded"
+    )
     parser.add_argument("--base", help="the base model, if it is not where the adapter says")
     parser.add_argument("--push", metavar="REPO_ID", help="also upload it to this Hub repository")
     parser.add_argument("--public", action="store_true", help="create that repository as public")
@@ -26,12 +29,13 @@ def _export(parser: ArgumentParser, arguments: list[str]) -> None:
     from vl_lightning.export.upload import Uploader
     from vl_lightning.options import Hub
 
-    print("\n".join([*export(options.source, options.out, options.merge, options.base), f"Wrote {options.out}."]))
+    uploader = Uploader(Hub(options.push, private=not options.public))
     if options.push:
-        uploader = Uploader(Hub(options.push, private=not options.public))
-        uploader.push(options.out)
-        require(uploader.wait(), f"The upload failed. {options.out} is whole; `hf upload` can send it later.")
-        print(f"Pushed it to {options.push}.")
+        uploader.check()
+    notes = export(options.source, options.out, options.merge, options.base, options.float32, bool(options.push))
+    print("\n".join([*notes, f"Wrote {options.out}."]))
+    if options.push:
+        uploader.finish(options.out)
 
 
 def _report(parser: ArgumentParser, arguments: list[str]) -> None:
@@ -49,29 +53,34 @@ def _report(parser: ArgumentParser, arguments: list[str]) -> None:
 
 def _ask(parser: ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("source", help="a run, an adapter, a checkpoint, or a whole model's folder or Hub id")
-    parser.add_argument("question")
+    parser.add_argument("question", nargs="?", help="without one, the prompt of the run's source is asked")
     parser.add_argument("--image", action="append", default=[], metavar="FILE", help="may be given several times")
     parser.add_argument("--video", metavar="FILE")
-    parser.add_argument("--system", help="the system turn")
+    parser.add_argument("--system", help='the system turn (default: as in validation; "": none)')
+    parser.add_argument("--as_source", metavar="NAME", help="ask as this one of the run's several sources does")
     parser.add_argument("--max_new_tokens", type=int, help="the longest answer (default: as in training)")
     parser.add_argument("--base", help="the base model, if it is not where the adapter says")
     parser.add_argument("--trust_heads", action="store_true", help="import the head classes that the adapter names")
-    options = parser.parse_args(arguments)
+    options = parser.parse_intermixed_args(arguments)
     for name in filter(None, [*options.image, options.video]):
         require(Path(name).expanduser().is_file(), f"There is no file {name}. Check the path.")
 
+    from vl_lightning.checkpoint.weights import find_weights
     from vl_lightning.cli.quiet import silence_loading_bars
     from vl_lightning.console import printable
-    from vl_lightning.export.folder import weights_in
-    from vl_lightning.inference import chat_record, load
+    from vl_lightning.inference import load
 
     silence_loading_bars()
     folder = Path(options.source).expanduser()
-    source, notes = weights_in(folder) if folder.is_dir() else (options.source, [])
+    weights = find_weights(folder) if folder.is_dir() else None
+    notes = list(weights.notes) if weights else []
     generation = {} if options.max_new_tokens is None else {"max_new_tokens": options.max_new_tokens}
-    record = chat_record(options.question, options.image, options.video, options.system)
-    answer = load(source, base=options.base, trust_heads=options.trust_heads).predict(record, **generation)
-    notes += ["The answer was cut off. Raise --max_new_tokens."] * answer.get("truncated", False)
+    assistant = load(weights.folder if weights else options.source, base=options.base, trust_heads=options.trust_heads)
+    answer = assistant.line_for(
+        options.question, options.image, options.video, options.system, options.as_source, generation
+    )
+    if answer.get("truncated"):
+        notes.append("The answer was cut off. Raise --max_new_tokens.")
     if answer["prediction"] is not None:
         print(printable(answer["prediction"]))
     if "heads" in answer:

@@ -4,17 +4,19 @@ import re
 from pathlib import Path
 from typing import Any, NoReturn
 
+import yaml
 from jsonargparse import SUPPRESS, ArgumentParser, Namespace, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from vl_lightning import demo
 from vl_lightning.cli.quiet import silence_loading_bars
 from vl_lightning.cli.recipes import shipped
+from vl_lightning.cli.saved_config import read_config
 from vl_lightning.cli.subclasses import flattened
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.errors import UserError, did_you_mean, require
 from vl_lightning.module import VLModule
-from vl_lightning.options import Checkpointing, Hub, LoRA, Source
+from vl_lightning.options import Checkpointing, Generation, Hub, LoRA, Source
 from vl_lightning.run_folder import RunFolder
 
 _TRAINER_DEFAULTS = {
@@ -49,6 +51,7 @@ class _Parser(LightningArgumentParser):
             return text
         groups = ArgumentParser(usage=SUPPRESS, add_help=False)
         groups.add_class_arguments(LoRA, "model.lora")
+        groups.add_class_arguments(Generation, "model.generation")
         groups.add_class_arguments(Source, "data.train")
         return f"{text}\n{groups.format_help()}"
 
@@ -131,10 +134,15 @@ def _without_templates(arguments: list[str]) -> tuple[list[str], dict[tuple[str,
 
 
 def _with_configs_found(arguments: list[str]) -> list[str]:
-    """`--config NAME` is a recipe inside the package, unless a file has that name."""
+    """`--config NAME` is a recipe inside the package, unless a file has that name. A run's own gets today's paths."""
     split = [piece for item in arguments for piece in (item.split("=", 1) if item.startswith("--config=") else [item])]
-    for place, (flag, name) in enumerate(zip(split, split[1:], strict=False), 1):
-        if flag in ("--config", "-c") and not Path(name).is_file() and not name.lstrip().startswith("{"):
+    for place, (flag, name) in enumerate(list(zip(split, split[1:], strict=False)), 1):
+        if flag not in ("--config", "-c") or name.lstrip().startswith("{"):
+            continue
+        if Path(name).is_file():
+            saved = read_config(Path(name))
+            split[place] = name if saved is None else yaml.safe_dump(saved, default_flow_style=True)
+        else:
             recipes = {key: file for key, file in shipped().items() if file.name.endswith(".yaml")}
             advice = f"Check the path.{did_you_mean(Path(name).stem, recipes)} `vl-lightning recipes` lists ours."
             require(name in recipes, f"There is no config file {name}. {advice}")

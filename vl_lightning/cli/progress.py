@@ -2,18 +2,21 @@
 
 import sys
 import time
+from collections import deque
 from datetime import timedelta
+from typing import cast
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from rich import progress
 
-from vl_lightning.training.run import RunCallback
+from vl_lightning.module import VLModule
 
 _SECONDS_BETWEEN_LINES = 30
+_RECENT_STEPS = 200
 
 
-class StepProgress(ProgressBar, RunCallback):
+class StepProgress(ProgressBar):
     def __init__(self) -> None:
         super().__init__()
         self._enabled = True
@@ -26,7 +29,7 @@ class StepProgress(ProgressBar, RunCallback):
         self._enabled = True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start("step", trainer.global_step, self.run.data.pace.total_steps)
+        self._start("step", trainer.global_step, cast(VLModule, pl_module).data.pace.total_steps)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         self._show_step(trainer)
@@ -67,30 +70,42 @@ class StepProgress(ProgressBar, RunCallback):
 
     def _show_step(self, trainer: Trainer) -> None:
         """Called by the hooks that follow a step, as within a hook the order of the callbacks is open."""
-        values = self.run.latest
+        module = cast(VLModule, trainer.lightning_module)
+        values = module.tally.latest
         if values and trainer.global_step > self._done:
-            loss, speed = values.get("train/loss", float("nan")), values["train/tokens_per_s"]
-            self._update(trainer.global_step, f"loss {loss:.4f}  {speed:,.0f} tokens/s")
+            loss = values.get("train/loss", float("nan"))
+            self._update(trainer.global_step, f"loss {loss:.4f}  {values['train/tokens_per_s']:,.0f} tokens/s")
+            if trainer.global_step == module.data.pace.steps_per_epoch:  # later epochs find their features cached
+                self._recent.clear()
 
     def _start(self, unit: str, done: int, total: float) -> None:
-        self._unit, self._first, self._total, self._started = unit, done, total, time.monotonic()
+        now = time.monotonic()
+        self._unit = unit
         self._done = done
-        self._next_line = 0.0 if unit == "step" else self._started + _SECONDS_BETWEEN_LINES
+        self._total = total
+        self._recent = deque([(done, now)], _RECENT_STEPS)
+        self._next_line = 0.0 if unit == "step" else now + _SECONDS_BETWEEN_LINES
         if self._enabled and sys.stdout.isatty():
-            columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
-            self._bar = progress.Progress(unit, *columns, progress.TextColumn("{task.description}"))
+            columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TextColumn("{task.description}"))
+            self._bar = progress.Progress(unit, *columns)
             self._task = self._bar.add_task("", total=None if total == float("inf") else total, completed=done)
             self._bar.start()
 
     def _update(self, done: int, text: str) -> None:
-        now, self._done = time.monotonic(), done
+        now = time.monotonic()
+        self._done = done
+        self._recent.append((done, now))
         if self._bar:
-            self._bar.update(self._task, completed=done, description=text)
+            self._bar.update(self._task, completed=done, description=text + self._time_left())
         elif self._enabled and (now >= self._next_line or done == self._total and text):
             self._next_line = now + _SECONDS_BETWEEN_LINES
-            left = (self._total - done) * (now - self._started) / (done - self._first)
-            remaining = f"  {timedelta(seconds=round(left))} left" if 0 < left < float("inf") else ""
-            print(f"{self._unit} {done}/{self._total}  {text}{remaining}", flush=True)
+            print(f"{self._unit} {done}/{self._total}  {text}{self._time_left()}", flush=True)
+
+    def _time_left(self) -> str:
+        (first, then), (done, now) = self._recent[0], self._recent[-1]
+        if done == first or not done < self._total < float("inf"):
+            return ""
+        return f"  {timedelta(seconds=round((self._total - done) * (now - then) / (done - first)))} left"
 
     def _stop(self) -> None:
         if self._bar:

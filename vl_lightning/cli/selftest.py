@@ -22,7 +22,9 @@ from vl_lightning.cli.quiet import silence_loading_bars
 from vl_lightning.console import printable
 from vl_lightning.errors import require
 from vl_lightning.families.registry import FAMILIES, USUAL_FAMILY
-from vl_lightning.files import remove, write_json
+from vl_lightning.files import remove
+from vl_lightning.record import Record
+from vl_lightning.run_folder import claim
 from vl_lightning.selftest.bench import Bench
 from vl_lightning.selftest.checks import Check, checks, gradient
 from vl_lightning.selftest.speed import race
@@ -35,7 +37,7 @@ def run(command: str, arguments: list[str]) -> None:
     silence_loading_bars()
     torch.backends.cudnn.allow_tf32 = False  # or stock's convolutions would be the inexact side
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    usual, bench = sound_precision("auto"), Bench(options.out.resolve().with_name(".selftest-work"), device)
+    usual, bench = sound_precision("auto"), Bench(_work_folder(options.out), device)
     others = ["32-true", "16-mixed" if device.type == "cuda" else "bf16-mixed"]
     precisions = [*(precision for precision in others if precision != usual), usual]
     families = sorted((name for name in FAMILIES if name in CONFIG_MAPPING), key=lambda name: name != USUAL_FAMILY)
@@ -57,7 +59,7 @@ def run(command: str, arguments: list[str]) -> None:
         remove(bench.folder)
     require(results or speed, f"No check has {options.only!r} in its name.")
     failed = [result for result in results if not result["passed"]]
-    write_json(
+    Record(options.out.parent).write_json(
         options.out,
         {"selftest": "failed" if failed else "passed", "versions": versions, "checks": results, "speed": speed},
     )
@@ -72,9 +74,19 @@ def _parse(arguments: list[str]) -> Namespace:
     parser.add_argument("--devices", default="auto", help="ranks on each node for --strategy; under srun, its tasks")
     parser.add_argument("--strategy", help="also check this strategy; on several ranks the default is ddp")
     options = parser.parse_args(arguments)
-    is_ours = not options.out.exists() or options.out.is_file() and b'"selftest"' in options.out.read_bytes()[:20]
-    require(is_ours, f"{options.out} exists, and is no result of selftest. Give another --out.")
+    claim([options.out], [], "--out")
     return options
+
+
+def _work_folder(out: Path) -> Path:
+    """All ranks use it, and it is removed at the end. So it must be ours."""
+    folder = out.resolve().with_name(".selftest-work")
+    mark = folder / ".vl_lightning.selftest"
+    is_taken = folder.is_file() or folder.is_dir() and any(folder.iterdir()) and not mark.exists()
+    require(not is_taken, f"{folder} exists, and selftest has not made it. Move it, or give another --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    mark.touch()
+    return folder
 
 
 def _on_all_ranks(bench: Bench, precision: str, options: Namespace) -> tuple[list[dict[str, Any]], bool]:

@@ -1,12 +1,13 @@
 """Turns an adapter or checkpoint into a folder to serve or share."""
 
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from transformers import AutoProcessor, GenerationConfig, ProcessorMixin
 
-from vl_lightning.checkpoint.format import newest_whole, read_state, step_folder
+from vl_lightning.checkpoint.weights import StoredWeights, find_model, find_weights, weights_in
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.errors import UserError, require
 from vl_lightning.export.card import write_card
@@ -14,34 +15,67 @@ from vl_lightning.export.merge import TOKENIZER_CONFIG, adapter_of, extended_tok
 from vl_lightning.export.merge_edits import adapter_tensors
 from vl_lightning.export.merge_files import list_tensors
 from vl_lightning.families.family import Family
-from vl_lightning.files import atomic_folder, digest, file_digest, locked, write_json
+from vl_lightning.files import digest, file_digest, link_or_copy, locked, write_json
 from vl_lightning.model.sampling import generation_arguments
 from vl_lightning.options import Generation, as_options
+from vl_lightning.record import Record, recorded_folder
 from vl_lightning.run_folder import RunFolder
-from vl_lightning.tuning.adapter import HEADS, OWN, PEFT_CONFIG, TOKEN_ROWS, WEIGHTS, Adapter, write_description
-from vl_lightning.tuning.spec import ModelSpec, model_folder
+from vl_lightning.tuning.adapter import (
+    HEADS,
+    OWN,
+    PEFT_CONFIG,
+    TOKEN_ROWS,
+    WEIGHTS,
+    Adapter,
+    Description,
+    weights_hash,
+    write_description,
+)
+from vl_lightning.tuning.bases import is_made_by_a_run
+from vl_lightning.tuning.spec import ModelSpec
 
 _VLLM_DEFAULT_RANK = 16
 
 
-def export(source: Path, out: Path, merge: bool = False, base: str | None = None) -> list[str]:
-    """Writes `out` whole or not at all, and returns notes for the user."""
-    source, out = source.expanduser(), out.expanduser().resolve()
+def export(
+    source: Path,
+    out: Path,
+    merge: bool = False,
+    base: str | None = None,
+    as_float32: bool = False,
+    may_be_done: bool = False,
+) -> list[str]:
+    """Writes `out` whole or not at all, and returns notes for the user.
+
+    With `may_be_done`, an `out` that is this very export already is left as it is.
+    """
+    source = source.expanduser()
+    out = out.expanduser().resolve()
     require(source.is_dir(), f"There is no folder {source}. Give a run, adapter or checkpoint folder.")
-    source, notes = weights_in(source)
-    require(
-        Adapter.is_at(source) or not (source / "config.json").is_file(),
-        f"{source} is a whole model already; use it as it is.",
-    )
-    named = Adapter.open(source).description.base
-    require(base or named, f"The adapter in {source} does not name its base model. Give it with --base.")
-    model_folder(base or named, "--base" if base else f"The base model of {source} (--base names another)")
-    spec = ModelSpec(str(source), base=base)
+    require(merge or not as_float32, "--float32 needs --merge. An adapter is in float32 as it is.")
+    weights = find_weights(source)
+    folder = weights.folder
+    if may_be_done and not as_float32 and _is_export_of(weights, out, merge or not Adapter.is_at(folder)):
+        return []
+    is_free = not out.exists() or out.is_dir() and not any(out.iterdir())
+    require(is_free, f"{out} exists and is not an empty folder. Give a new folder, or remove it first.")
+    is_whole = not Adapter.is_at(folder) and (folder / "config.json").is_file()
+    if is_whole:
+        require(folder != source and Record(folder).listed(), f"{folder} is a whole model already; use it as it is.")
+        require(not (base or as_float32), f"{folder} is a whole model. For --base or --float32, give a checkpoint.")
+    else:
+        Adapter.open(folder)
+        spec = ModelSpec(str(folder), base=base and find_model(base), base_key="--base")
+        if not (merge and base and spec.inherited.base_is_quantized):  # that needs the unquantized model
+            spec.require_trained_base()
+    notes = [*weights.notes, f"Took {weights.name}."]
     try:
-        is_free = not out.exists() or out.is_dir() and not any(out.iterdir())
-        require(is_free, f"{out} exists and is not an empty folder. Give a new folder, or remove it first.")
-        with atomic_folder(out) as draft:
-            return notes + write_result(spec, draft, merge)
+        with recorded_folder(out) as draft:
+            if is_whole:
+                copy_recorded(folder, draft)
+                return notes
+            description = spec.inherited if merge else _with_base_near(spec, out, draft)
+            return notes + write_result(spec, draft, merge, description, as_float32)
     except UserError:
         raise
     except Exception as error:
@@ -50,45 +84,63 @@ def export(source: Path, out: Path, merge: bool = False, base: str | None = None
         raise UserError(f"Cannot write {out}: {error}. Free some space, or give a folder elsewhere.") from error
 
 
-def weights_in(source: Path) -> tuple[Path, list[str]]:
-    """Of a run: its best checkpoint if it has watched a metric, else its result, else its newest checkpoint."""
-    run = RunFolder(source)
-    if Adapter.is_at(source) or (source / "config.json").is_file():
-        return source, []
-    newest, faults = newest_whole(run.checkpoints)
-    best = (read_state(newest)["callbacks"].get("Checkpointer") or {}).get("best") if newest else None
-    if best and best["step"] and (folder := step_folder(run.checkpoints, best["step"])).is_dir():
-        read_state(folder)
-        return folder, [*faults, f"Took the best checkpoint: {folder.name}, with {best['metric']} {best['value']:.4f}."]
-    if newest and not run.result.is_dir():
-        return newest, [*faults, f"The run has no result yet. Took its newest checkpoint, {newest.name}."]
-    return run.result if run.result.is_dir() else run.path, []
+def _is_export_of(weights: StoredWeights, out: Path, is_whole: bool) -> bool:
+    record = Record(out)
+    if not record.listed() or record.changed():
+        return False
+    return weights_in(out).hash == weights.hash != "" and Adapter.is_at(out) != is_whole
+
+
+def _with_base_near(spec: ModelSpec, out: Path, draft: Path) -> Description:
+    """A base that a run has made, such as the merge of a first stage, goes along."""
+    if spec.revision:
+        return replace(spec.inherited, base_nearby="")
+    if not is_made_by_a_run(spec.folder):
+        return replace(spec.inherited, base_nearby=os.path.relpath(spec.folder, out))
+    inside = RunFolder(draft).base
+    copy_recorded(spec.folder, inside)
+    Record(inside).note_all()
+    return replace(spec.inherited, base_nearby=inside.name)
+
+
+def copy_recorded(source: Path, target: Path) -> None:
+    """A model's files, without what the user has added. Where no record tells which those are, all of them."""
+    record = Record(source)
+    names = record.listed() + record.changed() or [path.name for path in source.iterdir() if path.is_file()]
+    for name in names:
+        if (source / name).is_file():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            copy = link_or_copy if name.startswith("model") and name.endswith(".safetensors") else shutil.copyfile
+            copy(source / name, target / name)
 
 
 def merged_base(spec: ModelSpec, folder: Path) -> ModelSpec:
     """Merges `spec.adapter` into `folder` once, for all ranks and later resumes, to be the base of a new adapter."""
     require(spec.adapter, f"model.merge_adapter is set, but {spec.name} is not an adapter.")
+    spec.require_trained_base()
     source = digest(spec.fingerprint, file_digest(adapter_of(spec).folder / WEIGHTS))
     marker = folder / "merged_from.txt"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with locked(folder.with_name(f".{folder.name}.lock")) as is_alone:
         if not folder.exists():
-            with atomic_folder(folder, contested=not is_alone) as draft:
-                write_result(spec, draft, merge=True)
+            with recorded_folder(folder, contested=not is_alone) as draft:
+                write_result(spec, draft, True, spec.inherited)
                 (draft / marker.name).write_text(source)
     require(
         marker.is_file() and marker.read_text() == source,
         f"{folder} is not the merge of {adapter_of(spec).folder}. Use another trainer.default_root_dir.",
     )
-    return ModelSpec(str(folder))
+    merged = ModelSpec(str(folder))
+    merged.merged_from = [spec.folder, spec.weights_folder]
+    return merged
 
 
-def write_result(spec: ModelSpec, folder: Path, merge: bool) -> list[str]:
+def write_result(
+    spec: ModelSpec, folder: Path, merge: bool, description: Description, as_float32: bool = False
+) -> list[str]:
     """Fills the empty `folder` with `spec.adapter`, merged or not, and returns notes for the user."""
     adapter = adapter_of(spec)
-    description, notes = adapter.description, []
-    if description.base_fingerprint and description.base_fingerprint != spec.fingerprint:
-        notes.append(f"{spec.name} is not the base that this was trained on: its config or weights differ.")
+    notes = []
     if description.heads:
         list_tensors(adapter.folder / HEADS)  # a missing or cut file is not to be passed on
         shutil.copyfile(adapter.folder / HEADS, folder / HEADS)
@@ -97,24 +149,41 @@ def write_result(spec: ModelSpec, folder: Path, merge: bool) -> list[str]:
         shutil.copyfile(adapter.folder / OWN, folder / OWN)
     if merge:
         require(not spec.stored_quantization, f"{spec.name} is stored quantized. Merge into the full model: --base.")
-        merge_into(spec, folder)
-        write_description(folder, replace(description, base="", base_fingerprint="", config_overrides={}))
-        if description.quantization:
+        notes += merge_into(spec, folder, as_float32)
+        write_description(folder, _of_whole_model(description, spec))
+        if description.quantization or description.base_is_quantized:
             notes.append(
-                f"This was trained on the base quantized to {description.quantization} and is merged into the "
-                "unquantized weights, so its outputs differ from training's. Evaluate the merged model."
+                "This was trained on a quantized base and is merged into the unquantized weights, so its outputs "
+                "differ from training's. Evaluate the merged model."
             )
     else:
         notes += serving_notes(adapter, spec.family)
         shutil.copyfile(adapter.folder / WEIGHTS, folder / WEIGHTS)
         if adapter.peft_config is not None:
-            write_json(folder / PEFT_CONFIG, adapter.peft_config | {"base_model_name_or_path": spec.name})
-        write_description(folder, replace(description, base=spec.name))
+            on_base = {"base_model_name_or_path": spec.name, "revision": spec.revision}
+            write_json(folder / PEFT_CONFIG, adapter.peft_config | on_base)
+        write_description(folder, replace(description, base=spec.name, hash=weights_hash(adapter.folder)))
     notes += _write_processor(spec, folder)
     if merge and (folder / TOKENIZER_CONFIG).is_file():
         _write_generation_config(spec, folder)
     write_card(folder, adapter, spec.name, merge)
     return notes
+
+
+def _of_whole_model(description: Description, spec: ModelSpec) -> Description:
+    """It has no base. Without a parent, the base is what a reference starts from."""
+    return replace(
+        description,
+        base="",
+        base_nearby="",
+        base_fingerprint="",
+        base_digest="",
+        base_is_quantized=False,
+        config_overrides={},
+        quantization="",
+        hash=weights_hash(spec.weights_folder),
+        parent=description.parent or {"folder": spec.name, "revision": spec.revision, "is_base": True},
+    )
 
 
 def serving_notes(adapter: Adapter, family: Family) -> list[str]:

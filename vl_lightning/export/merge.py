@@ -16,7 +16,9 @@ from vl_lightning.errors import UserError, require
 from vl_lightning.export.merge_edits import OUTPUT_WEIGHT, Edit, input_weight, read_edits
 from vl_lightning.export.merge_files import Stored, list_tensors, write_shard
 from vl_lightning.export.merge_places import Place, find_places
-from vl_lightning.files import read_json, write_json
+from vl_lightning.export.rounding import NARROW, Rounding
+from vl_lightning.files import read_json, seed_of, write_json
+from vl_lightning.record import RECORD
 from vl_lightning.tuning.adapter import DESCRIPTION, PEFT_CONFIG, Adapter
 from vl_lightning.tuning.spec import ModelSpec
 
@@ -25,8 +27,8 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "LICENSE*", "NOTICE*", "additional_chat_templates/*.jinja")
 
 
-def merge_into(spec: ModelSpec, out: Path) -> None:
-    """Fills the empty folder `out` with the base's files, with `spec.adapter` merged into the weights."""
+def merge_into(spec: ModelSpec, out: Path, as_float32: bool = False) -> list[str]:
+    """Fills the empty folder `out` with the base's files, with `spec.adapter` merged in. Returns notes for the user."""
     adapter = adapter_of(spec)
     require(
         not spec.random_weights,
@@ -46,7 +48,8 @@ def merge_into(spec: ModelSpec, out: Path) -> None:
     changes: dict[str, Any] = {}
     matrices = (input_weight(model), OUTPUT_WEIGHT)
     tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    if tied and not _settle_tie(matrices[0], edits, places, stored, is_peft=adapter.peft_config is not None):
+    stays_tied = tied and _settle_tie(matrices[0], edits, places, stored, is_peft=adapter.peft_config is not None)
+    if tied and not stays_tied:
         changes["tie_word_embeddings"] = False
     homeless = sorted(edits.keys() - {place.parameter for place in places.values()})
     require(
@@ -56,18 +59,29 @@ def merge_into(spec: ModelSpec, out: Path) -> None:
     )
 
     written = dict(stored)
+    if as_float32:
+        written |= {name: replace(item, dtype_name="F32") for name, item in stored.items() if item.dtype in NARROW}
+        changes["dtype"] = "float32"
+    rounding = Rounding()
     base_size = spec.config.get_text_config().vocab_size
     if (size := _vocabulary_size(adapter, [edits[name] for name in matrices if name in edits], base_size)) != base_size:
         changes["vocab_size"] = size
         for name, place in places.items():
             if place.parameter in matrices:
-                written[name] = replace(stored[name], shape=(size, *stored[name].shape[1:]))
+                written[name] = replace(written[name], shape=(size, *stored[name].shape[1:]))
 
     def blocks_of(name: str) -> Iterator[Tensor]:
         edit = edits.get(places[name].parameter) if name in places else None
         for rows in written[name].blocks():
-            block = edit.apply(stored[name], places[name], rows) if edit else stored[name].read(rows)
-            if edit and not block.isfinite().all():
+            base = stored[name].read(rows)
+            if edit is None:
+                yield base.to(written[name].dtype)
+                continue
+            exact = edit.apply(stored[name], places[name], rows)
+            # A tied pair of matrices must round alike.
+            parameter = matrices[0] if stays_tied and places[name].parameter in matrices else name
+            block = rounding.apply(exact, base, written[name].dtype, seed_of(parameter, rows.start))
+            if not block.isfinite().all():
                 raise UserError(f"Merging gives NaN or infinity in {name}. Use a checkpoint from before it diverged.")
             yield block
 
@@ -78,6 +92,7 @@ def merge_into(spec: ModelSpec, out: Path) -> None:
         weight_map = {name: tensor.path.name for name, tensor in sorted(written.items())}
         total_size = sum(tensor.nbytes for tensor in written.values())
         write_json(out / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+    return rounding.notes()
 
 
 def adapter_of(spec: ModelSpec) -> Adapter:
@@ -136,7 +151,7 @@ def _vocabulary_size(adapter: Adapter, matrices: list[Edit], base_size: int) -> 
 
 def _write_small_files(spec: ModelSpec, out: Path, changes: dict[str, Any]) -> None:
     for path in {path for pattern in _SMALL_FILES for path in spec.folder.glob(pattern) if path.is_file()}:
-        if path.name not in (DESCRIPTION, PEFT_CONFIG, "pytorch_model.bin.index.json"):
+        if path.name not in (DESCRIPTION, RECORD, PEFT_CONFIG, "pytorch_model.bin.index.json"):
             target = out / path.relative_to(spec.folder)
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, target)
@@ -146,5 +161,5 @@ def _write_small_files(spec: ModelSpec, out: Path, changes: dict[str, Any]) -> N
         config = json.loads(spec.config.to_json_string()) if spec.config_overrides else read_json(out / "config.json")
         # Older configs hold the text model's settings at the top level, instead or as well.
         config.get("text_config", config).update(changes)
-        config.update({key: value for key, value in changes.items() if key in config or key == "tie_word_embeddings"})
+        config.update({key: value for key, value in changes.items() if key in config or key != "vocab_size"})
         write_json(out / "config.json", config)

@@ -37,7 +37,7 @@ class Edit:
     token_rows: dict[int, Tensor] = field(default_factory=dict)
 
     def apply(self, base: Stored, place: Place, rows: slice) -> Tensor:
-        """These rows of the stored tensor `base`, edited, in its own layout and type."""
+        """These rows of the stored tensor `base`, edited, in its own layout and not yet rounded."""
         span = slice(place.first_row + rows.start, place.first_row + rows.stop)
         if self.whole is None:
             block = base.read(rows).mT if place.transposed else base.read(rows)
@@ -54,10 +54,11 @@ class Edit:
         if self.magnitude is not None:
             flat = block.flatten(1)
             block = (flat * (self.magnitude[span] / flat.norm(dim=1))[:, None]).view(block.shape)
+        block = block.to(torch.promote_types(block.dtype, torch.float32))
         for token, row in self.token_rows.items():
             if span.start <= token < span.stop:
                 block[token - span.start] = row
-        return (block.mT if place.transposed else block).to(base.dtype)
+        return block.mT if place.transposed else block
 
     def equals(self, other: "Edit") -> bool:
         if self.factors or other.factors or self.token_rows.keys() != other.token_rows.keys():

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vl_lightning.data.containers.class_names import ClassName
 from vl_lightning.data.row import Row
 from vl_lightning.errors import RowError, did_you_mean, require
 from vl_lightning.heads.base import Head, RowStates
@@ -23,6 +24,7 @@ class Classification(Head):
         field: The key of the row that holds its label.
         multi_label: A row has a list of labels, each predicted on its own. Accuracy then needs the whole list right.
         weight: Scales this head's loss.
+        one_hot: A row has a 0 or 1 for each class. False: its numbers name classes. Null: refuse what could be either.
     """
 
     def __init__(
@@ -32,9 +34,12 @@ class Classification(Head):
         field: str = "label",
         multi_label: bool = False,
         weight: float = 1.0,
+        one_hot: bool | None = None,
     ) -> None:
         super().__init__(weight)
-        self.field, self.multi_label = field, multi_label
+        self.field = field
+        self.multi_label = multi_label
+        self.one_hot = one_hot
         require(not isinstance(labels, str), f"model.heads: Classification's labels is {labels!r}; give a list.")
         self.labels: list[str | int] = [str(label) for label in labels] if labels else [*range(num_labels or 0)]
         self._places = {str(label): place for place, label in enumerate(self.labels)}
@@ -55,6 +60,8 @@ class Classification(Head):
         value = read_field(row, self.field)
         if value is None:
             return None
+        if self.one_hot:
+            return self._flagged(value)
         if not self.multi_label:
             return self.labels[self._place(value)]
         items = [value] if isinstance(value, str) and value in self._places else as_list(value)
@@ -63,11 +70,35 @@ class Classification(Head):
             raise RowError(
                 "repeated label",
                 f"{self.field} is {reprlib.repr(value)}",
-                "List each label that applies once; a 0 or 1 for every class is not read.",
+                "List each label that applies once. For a 0 or 1 for every class, give the head `one_hot: true`.",
+            )
+        if self.one_hot is None and self._flags(value):
+            raise RowError(
+                "labels or flags",
+                f"{self.field} is {reprlib.repr(value)}, which may list classes or hold a 0 or 1 for each",
+                "Give the head `one_hot: true` for a 0 or 1 for each class, or `one_hot: false` for a list of classes.",
             )
         return [self.labels[place] for place in sorted(places)]
 
+    def _flags(self, value: Any) -> list[bool] | None:
+        """None unless it has a 0 or 1 for each class."""
+        texts = [str(item).lower().removesuffix(".0") for item in as_list(value)]
+        if len(texts) != len(self.labels) or not set(texts) <= {"0", "1", "false", "true"}:
+            return None
+        return [text in ("1", "true") for text in texts]
+
+    def _flagged(self, value: Any) -> Any:
+        flags = self._flags(value)
+        if flags is None or not self.multi_label and sum(flags) != 1:
+            remedy = f"With one_hot, give a 0 or 1 for each of the {len(self.labels)} classes"
+            remedy += "." if self.multi_label else ", and just one 1."
+            raise RowError("unknown label", f"{self.field} holds {reprlib.repr(value)}", remedy)
+        labels = [label for label, flag in zip(self.labels, flags, strict=True) if flag]
+        return labels if self.multi_label else labels[0]
+
     def _place(self, value: Any) -> int:
+        if isinstance(value, ClassName) and set(value.names).isdisjoint(self.labels):
+            value = value.number
         text = str(value)
         if text in self._places:
             return self._places[text]
@@ -80,6 +111,8 @@ class Classification(Head):
             if int(number[1]) < len(self.labels) and not any(map(str.isdigit, self._places)):
                 return int(number[1])
         hint = " For several labels in a row, set multi_label." if isinstance(value, list) else ""
+        if self._flags(value):
+            hint = " For a 0 or 1 for each class, give the head `one_hot: true`."
         raise RowError(
             "unknown label",
             f"{self.field} holds {reprlib.repr(value)}",

@@ -15,7 +15,7 @@ from vl_lightning.heads.base import RowStates
 def read_field(row: Row, name: str) -> Any:
     """None if the row has no such key, or an empty cell."""
     value = value_at(row.fields, name)
-    return (value.strip() or None) if isinstance(value, str) else value
+    return (value.strip() or None) if type(value) is str else value  # a ClassName keeps its number
 
 
 def as_list(value: Any) -> list[Any]:

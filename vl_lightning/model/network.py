@@ -101,7 +101,7 @@ class Network(nn.Module):
     ) -> list[list[list[Generated]]]:
         """By pack, row (in the order of their `place`s) and copy. With `keep`, the packs get their vision features."""
         asked = [pack.prompts or pack for pack in packs]
-        at_once = packs_to_sample_at_once(self.backbone, asked, request.copies, request.options.max_new_tokens)
+        at_once = packs_to_sample_at_once(self.backbone, asked, request.copies, request.options.longest)
         at_once = min(request.all_ranks(at_once)) if request.all_ranks else at_once
         results = []
         for first in range(0, len(packs), at_once):

@@ -59,7 +59,7 @@ def generation_arguments(tokenizer: PreTrainedTokenizerBase, markers: Markers, o
     """For stock `generate`. Every setting is given, because the published configs sample and penalise by default."""
     samples, end_ids = options.temperature > 0, tokenizer.convert_tokens_to_ids(list(markers.ends))
     return {
-        "max_new_tokens": options.max_new_tokens,
+        "max_new_tokens": options.longest,
         "do_sample": samples,
         "temperature": options.temperature if samples else 1.0,
         "top_p": options.top_p if samples else 1.0,
@@ -76,7 +76,7 @@ def draw(
 ) -> list[Generated]:
     """`seeds` has one for each segment of the packs, and None for a filler's. Each gets `copies` samples."""
     options, copies, device = request.options, request.copies, prompts[0].embeddings.device
-    steps, count = options.max_new_tokens, len(seeds) * copies
+    steps, count = options.longest, len(seeds) * copies
     decoder: Decoder = (PackedDecoder if backbone.packs_attention else PaddedDecoder)(backbone, prompts, copies, steps)
     chooser = _Chooser(request, prompts, seeds, backbone.model.config.text_config.vocab_size)
     ends = upload(np.array(request.vocabulary.ends), device)
@@ -116,7 +116,7 @@ class _Chooser:
         self._seen: Tensor | None = None
         if options.temperature:
             generators = [np.random.default_rng([seed or 0, copy]) for seed in seeds for copy in range(request.copies)]
-            uniform = np.stack([generator.random(options.max_new_tokens, np.float32) for generator in generators])
+            uniform = np.stack([generator.random(options.longest, np.float32) for generator in generators])
             self._uniform, self._banned = upload(uniform, device), upload(request.vocabulary.banned(size), device)
         if options.repetition_penalty != 1:
             rows = [

@@ -23,7 +23,7 @@ from vl_lightning.families.registry import FAMILIES
 from vl_lightning.files import atomic_folder, locked
 from vl_lightning.module import VLModule
 from vl_lightning.options import LoRA
-from vl_lightning.training.preflight import BASE_DTYPES
+from vl_lightning.training.precision import BASE_DTYPES
 from vl_lightning.tuning.adapter import WEIGHTS, read_tensors
 
 _ALL_OFF = {"activation_checkpointing": False, "compile": False}, {"share_prefixes": False, "feature_cache": False}

@@ -16,7 +16,7 @@ from vl_lightning.module import VLModule
 from vl_lightning.pack import Batch, Segment, Visibility
 from vl_lightning.selftest.bench import Bench
 from vl_lightning.training.checkpointer import Checkpointer
-from vl_lightning.training.preflight import BASE_DTYPES
+from vl_lightning.training.precision import BASE_DTYPES
 
 _EXACT, _LOOSEST = 1e-3, 0.5
 
@@ -115,7 +115,7 @@ def _sampling(bench: Bench, family: str, precision: str) -> tuple[float, float]:
     bench.trainer(precision, [answers]).predict(module, data)
     stock, gaps = bench.stock(family, "32-true"), []
     for number, ids in answers.ids.items():
-        sample = data.encoder.to_answer(data.dataset("predict").sample(number), True, module.settings.generation)
+        sample = data.encoder.to_answer(data.dataset("predict").sample(number), True, data.generation)
         assert sample.prompt is not None
         placeholders = [place for place, token in enumerate(ids) if token in data.frontend.vision_ids]
         ids = ids[: min(placeholders, default=len(ids)) + 1]  # stock would look for their pixels

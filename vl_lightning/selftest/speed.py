@@ -15,7 +15,7 @@ from vl_lightning.families.qwen.small import SHAPE_2B, make_model
 from vl_lightning.module import VLModule
 from vl_lightning.options import Synthetic
 from vl_lightning.selftest.bench import Bench
-from vl_lightning.training.preflight import BASE_DTYPES
+from vl_lightning.training.precision import BASE_DTYPES
 
 _ROWS, _WARM_UP, _TIMED = 4, 2, 4
 

@@ -9,7 +9,7 @@ import torch
 from vl_lightning.console import table
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.model import memory
-from vl_lightning.training.run import Settings
+from vl_lightning.training.settings import Settings
 from vl_lightning.tuning.loading import skeleton
 from vl_lightning.tuning.plan import Tuning
 

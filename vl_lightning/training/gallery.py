@@ -2,7 +2,6 @@
 
 import base64
 import io
-import math
 from contextlib import suppress
 from typing import Any
 
@@ -10,55 +9,65 @@ import numpy as np
 import PIL.Image
 
 from vl_lightning.data.dataset import Dataset
-from vl_lightning.data.media import load_frames, load_image, probe_video
+from vl_lightning.data.media import clip_of, load_frames, load_image, probe_video
 from vl_lightning.data.row import Image, Video
 from vl_lightning.errors import RowError
-from vl_lightning.files import read_json, write_json
+from vl_lightning.files import read_json
 from vl_lightning.heads import TemporalGrounding
-from vl_lightning.metrics import parse_spans
+from vl_lightning.heads.runner import Heads
+from vl_lightning.metrics import Scorer, parse_spans
 from vl_lightning.metrics.predictions import boxes_in_pixels
+from vl_lightning.run_folder import RunFolder
 from vl_lightning.training.row_scores import RowScore, means
-from vl_lightning.training.run import Run
 
 _GROUPS = 4
-_ROWS, _MEDIA, _FRAMES, _SIDE = 24, 4, 6, 384
+_ROWS = 24
+_MEDIA = 4
+_FRAMES = 6
+_SIDE = 384
 
 
-def write_gallery(run: Run, rows: list[RowScore], dataset: Dataset) -> None:
+def gallery_entries(rows: list[RowScore], dataset: Dataset, scorer: Scorer, heads: Heads) -> list[dict[str, Any]]:
     def loss(row: RowScore) -> float | None:
         return means([row]).get("loss")
 
     def badness(row: RowScore) -> tuple[float, float]:
-        return run.settings.scorer.badness(row.scored_answer) if row.scored_answer else 0.0, loss(row) or 0.0
+        return scorer.badness(row.scored_answer) if row.scored_answer else 0.0, loss(row) or 0.0
 
     entries = []
     for row in sorted((row for row in rows if row.exchange), key=badness, reverse=True)[:_ROWS]:
-        try:
-            entries.append(_entry(row, dataset, run) | {"loss": loss(row)})
-        except RowError:
-            continue  # its file broke a moment ago; the next pass over the data reports that
-    if entries:
-        path = run.folder.test_gallery if run.stage == "test" else run.folder.gallery
-        weights = None if run.stage == "fit" else run.origin.name
-        write_json(path, {"step": run.step, "total": len(rows), "weights": weights, "rows": entries})
+        with suppress(RowError):  # its file broke a moment ago; the next pass over the data reports that
+            entries.append(_entry(row, dataset, scorer, heads) | {"loss": loss(row)})
+    return entries
 
 
-def write_samples(run: Run, groups: list[dict[str, Any]], dataset: Dataset) -> None:
+def scores_of(row: RowScore, scorer: Scorer, heads: Heads) -> dict[str, float]:
+    """Those of the built-in metrics and of the heads."""
+    scores = scorer.row_scores(row.scored_answer) if row.scored_answer else {}
+    return scores | heads.scores(row.head_predictions, row.targets)
+
+
+def write_samples(folder: RunFolder, steps_done: int, groups: list[dict[str, Any]], dataset: Dataset) -> None:
     """Those of the run's first step stay, beside the latest. Groups whose rewards differ come first."""
     entries = []
-    for group in sorted(groups, key=lambda group: len({it["reward"] for it in group["samples"]}) == 1)[:_GROUPS]:
+    for group in sorted(groups, key=lambda group: len({sample["reward"] for sample in group["samples"]}) == 1)[
+        :_GROUPS
+    ]:
         with suppress(RowError):
             sample = dataset.sample(group["number"])
             assert sample.row and sample.exchange
             pictures = [picture for part in sample.row.media[:_MEDIA] for picture in _pictures(part)]
             asked = {"question": sample.exchange.question, "expected": list(sample.exchange.references)}
             entries.append({"where": dataset.where(group["number"]), "pictures": pictures} | asked | group)
-    path, latest = run.folder.samples, {"step": run.step + 1, "groups": entries}
-    write_json(path, {"first": read_json(path)["first"] if run.step and path.is_file() else latest, "latest": latest})
+    latest = {"step": steps_done + 1, "groups": entries}
+    first = read_json(folder.samples)["first"] if steps_done and folder.samples.is_file() else latest
+    folder.record.write_json(folder.samples, {"first": first, "latest": latest})
 
 
-def _entry(row: RowScore, dataset: Dataset, run: Run) -> dict[str, Any]:
-    sample, exchange, answer = dataset.sample(row.number), row.exchange, row.scored_answer
+def _entry(row: RowScore, dataset: Dataset, scorer: Scorer, heads: Heads) -> dict[str, Any]:
+    sample = dataset.sample(row.number)
+    exchange = row.exchange
+    answer = row.scored_answer
     assert sample.row is not None and exchange is not None
     parts = sorted(sample.row.media, key=lambda part: isinstance(part, Video))[:_MEDIA]  # boxes go on picture 0
     size = next((item.size for item in sample.media if not item.is_video), (1, 1))
@@ -73,7 +82,7 @@ def _entry(row: RowScore, dataset: Dataset, run: Run) -> dict[str, Any]:
             for box in boxes_in_pixels(text, exchange)
         ]
 
-    grounded = [name for name, head in run.tuning.heads.items() if isinstance(head, TemporalGrounding)]
+    grounded = [name for name, head in heads.items() if isinstance(head, TemporalGrounding)]
     spans = [span[:2] for name in grounded for span in row.head_predictions[name][: max(1, len(exchange.spans))]]
     video = next((part for part in parts if isinstance(part, Video)), None)
     return {
@@ -83,7 +92,7 @@ def _entry(row: RowScore, dataset: Dataset, run: Run) -> dict[str, Any]:
         "expected": list(exchange.references),
         "prediction": row.answer and row.answer.text,
         "truncated": bool(row.answer and row.answer.truncated),
-        "scores": run.row_scores(row),
+        "scores": scores_of(row, scorer, heads),
         "pictures": [picture for part in parts for picture in _pictures(part)],
         "expected_boxes": boxes("".join(exchange.references[:1])),
         "predicted_boxes": boxes(answer.prediction if answer else ""),
@@ -101,17 +110,15 @@ def _entry(row: RowScore, dataset: Dataset, run: Run) -> dict[str, Any]:
 def _pictures(part: Image | Video) -> list[dict[str, Any]]:
     if isinstance(part, Image):
         return [_thumbnail(load_image(part), _SIDE, None)]
-    times = probe_video(part).times
-    inside = np.flatnonzero((times >= (part.start or 0)) & (times <= (math.inf if part.end is None else part.end)))
-    frames = (
-        inside[np.unique(np.linspace(0, len(inside) - 1, _FRAMES).round().astype(int))].tolist() if len(inside) else []
-    )
-    pairs = zip(load_frames(part, frames), frames, strict=True)
-    return [_thumbnail(pixels, _SIDE // 2, float(times[frame])) for pixels, frame in pairs]
+    clip = clip_of(part, probe_video(part))
+    picks = np.unique(np.linspace(0, len(clip.frames) - 1, _FRAMES).round().astype(int)).tolist()
+    frames = load_frames(part, [int(clip.frames[pick]) for pick in picks])
+    return [_thumbnail(pixels, _SIDE // 2, float(clip.times[pick])) for pixels, pick in zip(frames, picks, strict=True)]
 
 
 def _thumbnail(pixels: np.ndarray, side: int, time: float | None) -> dict[str, Any]:
-    image, jpeg = PIL.Image.fromarray(pixels), io.BytesIO()
+    image = PIL.Image.fromarray(pixels)
+    jpeg = io.BytesIO()
     image.thumbnail((side, side))
     image.save(jpeg, "JPEG", quality=85)
     return {

@@ -4,11 +4,12 @@ import csv
 import io
 from typing import Any
 
+import xxhash
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from vl_lightning.errors import UserError
-from vl_lightning.files import atomic_file, read_json, write_json
+from vl_lightning.files import file_stamp, read_json
 from vl_lightning.run_folder import RunFolder
 
 
@@ -19,14 +20,27 @@ def flush_loggers(trainer: Trainer) -> None:
             logger.experiment.flush()
 
 
+def has_training(folder: RunFolder) -> bool:
+    if not folder.metrics.is_file():
+        return False
+    with folder.metrics.open("rb") as file:
+        return b"epoch" in file.readline().strip().split(b",")
+
+
 class History:
     """Use it on rank 0 only."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        folder = RunFolder(trainer.default_root_dir)
-        self.trainer, self.path, self._record = trainer, folder.metrics, folder.logged_steps
+    def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
+        self.trainer = trainer
+        self.path = folder.metrics
+        self._folder = folder
         self._sent: dict[str, int] = {}
-        self._write(self._read())
+        self._columns: list[str] = []
+        self._last: dict[str, Any] = {"step": -1}
+        self._last_line = b""
+        self._before_last = xxhash.xxh3_128()
+        """Of the file up to its last line, so that the folder's record can follow it without reading it."""
+        self._stamp: str | None = None
 
     def rewind(self, step: int) -> None:
         """Drops the lines after the step that a fit starts from: those steps will be taken again."""
@@ -36,7 +50,7 @@ class History:
 
     @property
     def has_training(self) -> bool:
-        return "epoch" in self._columns
+        return has_training(self._folder)
 
     def replace(self, step: int, prefix: str, values: dict[str, Any]) -> None:
         """So that a line never mixes two evaluations."""
@@ -57,14 +71,14 @@ class History:
 
     def _furthest_steps(self, lines: dict[int, dict[str, Any]], resumed_at: int) -> dict[str, int]:
         """For each metric, the last step that any attempt at this run has logged."""
-        record = self._record
+        record = self._folder.logged_steps
         if not resumed_at or all(isinstance(logger, TensorBoardLogger) for logger in self.trainer.loggers):
-            record.unlink(missing_ok=True)
+            self._folder.record.remove(record)
             return {}
-        steps = read_json(record) if record.is_file() else {}
+        steps = read_json(record) if self._folder.record.owns(record) else {}
         for step, line in lines.items():
             steps |= {name: max(step, steps.get(name, -1)) for name in line}
-        write_json(record, steps)  # the lines that tell this are about to be dropped
+        self._folder.record.write_json(record, steps)  # the lines that tell this are about to be dropped
         return steps
 
     def _read(self) -> dict[int, dict[str, Any]]:
@@ -75,27 +89,42 @@ class History:
 
     def _write(self, lines: dict[int, dict[str, Any]]) -> None:
         self._columns = list(dict.fromkeys(["step", *(column for line in lines.values() for column in line)]))
-        self._last: dict[str, Any] = {"step": -1}
-        with atomic_file(self.path) as draft, draft.open("wb") as file:
-            file.write(self._line(self._columns))
-            for step in sorted(lines):
-                self._last, self._last_offset = lines[step] | {"step": step}, file.tell()
-                file.write(self._line([self._last.get(column, "") for column in self._columns]))
-            self._size: int = file.tell()
+        ordered = [lines[step] | {"step": step} for step in sorted(lines)]
+        *earlier, self._last_line = [self._line(self._columns), *map(self._cells, ordered)]
+        self._last = ordered[-1] if ordered else {"step": -1}
+        self._before_last = xxhash.xxh3_128(b"".join(earlier))
+        with self._folder.record.writing(self.path) as draft:
+            draft.write_bytes(b"".join([*earlier, self._last_line]))
+        self._stamp = file_stamp(self.path)
 
     def _add(self, step: int, values: dict[str, Any]) -> None:
-        is_as_left = self.path.is_file() and self.path.stat().st_size == self._size  # `validate` writes here too
+        is_as_left = file_stamp(self.path) == self._stamp
         if step < self._last["step"] or not set(values) <= set(self._columns) or not is_as_left:
             lines = self._read()
             self._write(lines | {step: lines.get(step, {"step": step}) | values})
-        else:
-            with self.path.open("r+b") as file:
-                if step > self._last["step"]:
-                    self._last, self._last_offset = {"step": step}, file.seek(0, io.SEEK_END)
-                self._last |= values
-                file.seek(self._last_offset)
-                file.write(self._line([self._last.get(column, "") for column in self._columns]))
-                self._size = file.truncate()
+            return
+        before = self._digest()
+        replaced = len(self._last_line)
+        if step > self._last["step"]:
+            self._before_last.update(self._last_line)
+            self._last = {"step": step}
+            replaced = 0
+        self._last |= values
+        self._last_line = self._cells(self._last)
+        self._folder.record.expect(self.path, before, self._digest())
+        with self.path.open("r+b") as file:
+            file.seek(-replaced, io.SEEK_END)
+            file.write(self._last_line)
+            file.truncate()
+        self._stamp = file_stamp(self.path)
+
+    def _digest(self) -> str:
+        hasher = self._before_last.copy()
+        hasher.update(self._last_line)
+        return hasher.hexdigest()
+
+    def _cells(self, values: dict[str, Any]) -> bytes:
+        return self._line([values.get(column, "") for column in self._columns])
 
     @staticmethod
     def _line(cells: list[Any]) -> bytes:

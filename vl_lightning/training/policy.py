@@ -13,14 +13,18 @@ from vl_lightning.batching.pace import run_seed
 from vl_lightning.batching.sampler import Splitter
 from vl_lightning.data.index import COLUMNS
 from vl_lightning.data.sample import Sample
+from vl_lightning.datamodule import VLDataModule
 from vl_lightning.files import seed_of
+from vl_lightning.model.network import Network
 from vl_lightning.model.sampling import Request, Vocabulary
 from vl_lightning.options import Generation
 from vl_lightning.pack import Batch, Generated, Pack, moved
-from vl_lightning.strategies.placement import from_every_rank
+from vl_lightning.strategies.placement import from_every_rank, placement_of
 from vl_lightning.strategies.reference import Reference
 from vl_lightning.training.gallery import write_samples
-from vl_lightning.training.run import Run
+from vl_lightning.training.output import Output
+from vl_lightning.training.settings import Settings
+from vl_lightning.training.tally import Tally
 
 _STEPS_BETWEEN_SAMPLES = 25
 
@@ -30,14 +34,35 @@ class RunPolicy:
 
     from_every_rank = staticmethod(from_every_rank)
 
-    def __init__(self, run: Run, split: str, reference: Reference | None) -> None:
-        self._run, self._network, self._reference = run, run.network, reference
-        self._dataset, self._cache = run.data.dataset(split), run.data.feature_caches[split]
-        self.is_training, self.rank, self.seed = split == "train", run.trainer.global_rank, run_seed()
-        self.step, self.step_in_epoch = run.step, run.data.pace.position()[1] if self.is_training else 0
-        self.state = run.objective_states.setdefault(split, {})
-        self.rows, self.rows_change = len(self._dataset), self.is_training and run.data.transform is not None
-        self.has_other_losses = bool(run.tuning.heads or run.settings.router_loss_weight)
+    def __init__(
+        self,
+        split: str,
+        network: Network,
+        settings: Settings,
+        data: VLDataModule,
+        tally: Tally,
+        reference: Reference | None,
+        state: dict[str, Tensor],
+    ) -> None:
+        self._split = split
+        self._network = network
+        self._objective = settings.objective
+        self._data = data
+        self._tally = tally
+        self._reference = reference
+        self._placement = placement_of(data.trainer.strategy)
+        self._dataset = data.dataset(split)
+        self._cache = data.feature_caches[split]
+        self.is_training = split == "train"
+        self.rank = data.trainer.global_rank
+        self.seed = run_seed()
+        self.step = data.trainer.global_step if self.is_training else tally.step
+        self.step_in_epoch = data.pace.position()[1] if self.is_training else 0
+        self.total_steps = data.pace.total_steps if data.trainer.state.fn == "fit" else 0
+        self.state = state
+        self.rows = len(self._dataset)
+        self.rows_change = self.is_training and data.transform is not None
+        self.has_other_losses = bool(network.heads or settings.router_loss_weight)
         # Features serve the later passes too, unless those need a gradient, or other weights, in the tower.
         self._keeps_features = self._network.tower.is_frozen or not (self.is_training or reference)
 
@@ -49,41 +74,41 @@ class RunPolicy:
                 self._network.eval()
                 if batches[0].pack.prompts:
                     self._answer(batches)
-                if self._run.stage != "predict":
-                    self._run.settings.objective.prepare(batches, self)
+                if self._split != "predict":
+                    self._objective.prepare(batches, self)
         finally:
             self._network.train(was_training)
             torch.clear_autocast_cache()  # its copies of the weights have no gradient
 
     def _answer(self, batches: list[Batch]) -> None:
         seeds = [[seed_of(self.seed, number) for number in _numbers(batch.pack)] for batch in batches]
-        for batch, answers in zip(batches, self.sample(batches, self._run.settings.generation, 1, seeds), strict=True):
+        for batch, answers in zip(batches, self.sample(batches, self._data.generation, 1, seeds), strict=True):
             batch.answers = [answer for [answer] in answers]
 
     def sample(
         self, batches: Sequence[Batch], options: Generation, copies: int, seeds: list[list[int]]
     ) -> list[list[list[Generated]]]:
-        data, is_sharded = self._run.data, self._run.placement.shards_weights
+        data, is_sharded = self._data, self._placement.shards_weights
         vocabulary = Vocabulary(data.encoder.chat.tokenizer, data.frontend.markers)
         request = Request(vocabulary, options, seeds, copies, from_every_rank if is_sharded else None)
         return self._network.sample([batch.pack for batch in batches], self._cache, request, self._keeps_features)
 
     def log_probs(self, batches: Sequence[Batch], reference: bool = False) -> list[Tensor]:
-        options = {"cache": self._cache, "temperature": self._run.settings.objective.temperature}
+        options = {"cache": self._cache, "temperature": self._objective.temperature}
         with self._reference_weights() if reference else nullcontext():
             return [self._network(pack=it.pack, keep=self._keeps_features, **options).log_probs for it in batches]
 
     @contextmanager
     def _reference_weights(self) -> Iterator[None]:
         assert self._reference is not None, "An objective that asks for the reference must set uses_reference."
-        self._reference.swap(self._run.placement)
+        self._reference.swap(self._placement)
         try:
             yield
         finally:
-            self._reference.swap(self._run.placement)
+            self._reference.swap(self._placement)
 
     def repack(self, batches: Sequence[Batch], groups: Sequence[Sequence[tuple[int, Sample]]]) -> list[list[int]]:
-        data, samples = self._run.data, [item for group in groups for item in group]
+        data, samples = self._data, [item for group in groups for item in group]
         columns = np.zeros(len(samples), COLUMNS)
         columns["tokens"] = [len(sample.input_ids) for _, sample in samples]
         columns["prefix_tokens"] = [sample.prompt_length for _, sample in samples]
@@ -100,13 +125,13 @@ class RunPolicy:
         return self._dataset.where(number)
 
     def log(self, figures: dict[str, float]) -> None:
-        self._run.figures |= figures
+        self._tally.figures |= figures
 
     def show(self, groups: list[dict[str, Any]]) -> None:
-        run = self._run
-        is_last = self.step + run.settings.objective.updates >= run.data.pace.total_steps
-        if run.writes and (is_last or self.step % _STEPS_BETWEEN_SAMPLES < run.settings.objective.updates):
-            write_samples(run, groups, self._dataset)
+        output = Output(self._data.trainer)
+        is_last = self.step + self._objective.updates >= self.total_steps
+        if output.writes and (is_last or self.step % _STEPS_BETWEEN_SAMPLES < self._objective.updates):
+            write_samples(output.folder, self.step, groups, self._dataset)
 
 
 def _numbers(pack: Pack) -> list[int]:

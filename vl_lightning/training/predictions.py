@@ -1,54 +1,131 @@
-"""Files of predictions: one line for each input row, in input order."""
+"""Lines of predictions: one for each input row, in input order."""
 
+import signal
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
+from vl_lightning import signals
+from vl_lightning.batching.pace import run_seed
 from vl_lightning.console import say
 from vl_lightning.data.dataset import Dataset
-from vl_lightning.files import atomic_file, json_line, naming
+from vl_lightning.data.media.access import name_of
+from vl_lightning.data.row import Image, Row
+from vl_lightning.datamodule import VLDataModule
+from vl_lightning.errors import UserError
+from vl_lightning.files import digest
 from vl_lightning.metrics.predictions import prediction_record
 from vl_lightning.pack import Batch, Exchange, Generated, PackedRow, Problem
-from vl_lightning.strategies.placement import from_every_rank
-from vl_lightning.training.row_scores import RowScore, means
-from vl_lightning.training.run import Run, RunCallback
+from vl_lightning.strategies.placement import from_every_rank, placement_of
+from vl_lightning.training.output import Output
+from vl_lightning.training.precision import base_dtype
+from vl_lightning.training.prediction_file import Line, PredictionFile, read_lines
+from vl_lightning.training.row_scores import RowScore
+from vl_lightning.training.skips import Skips
+from vl_lightning.training.stopping import agreed_signal, stop_for
+from vl_lightning.training.trained import Trained
 
-Line = dict[str, Any]
 
-
-def prediction_records(batch: Batch, head_predictions: dict[str, list[Any]], dataset: Dataset) -> list[Line]:
+def pack_lines(batch: Batch, head_predictions: dict[str, list[Any]], dataset: Dataset) -> list[Line]:
     lines = []
     for number, row in enumerate(batch.pack.rows):
         of_heads = {name: values[number] for name, values in head_predictions.items()}
-        lines.append(_line(row, batch.answers[row.place] if batch.answers else None, of_heads, dataset))
+        lines.append(row_line(row, batch.answers[row.place] if batch.answers else None, of_heads, dataset))
     return lines
 
 
-def write_scored_predictions(
-    run: Run, split: str, rows: list[RowScore], broken: dict[int, Problem], path: Path
-) -> None:
-    dataset = run.data.dataset(split)
-    lines = _failed(dataset, dataset.problems) + _failed(dataset, _by_input_row(dataset, broken))
-    for row in rows:
-        line = _line(row, row.answer, row.head_predictions, dataset)
-        question = {"question": row.exchange.question} if row.exchange else {}
-        lines.append(line | question | {"scores": run.row_scores(row) | means([row])})
-    with atomic_file(path) as draft, draft.open("w", encoding="utf-8") as file:
-        file.writelines(map(json_line, sorted(lines, key=lambda line: line["row"])))
+def row_line(
+    row: PackedRow | RowScore, answer: Generated | None, of_heads: Mapping[str, Any], dataset: Dataset
+) -> Line:
+    exchange = row.exchange or Exchange(None, "", (), (), None)
+    input_row = int(dataset.input_rows[row.number])
+    line: Line = {"row": input_row, "id": input_row if exchange.id is None else exchange.id}
+    line |= prediction_record(exchange, answer, of_heads)
+    if row.exchange:
+        line["question"] = exchange.question
+        line |= media_names(exchange)
+    if exchange.references:
+        line["references"] = list(exchange.references)
+    return line
 
 
-class PredictionWriter(RunCallback):
-    """Writes as the ranks go."""
+def media_names(exchange: Exchange) -> dict[str, list[str | list[str]]]:
+    """The paths or URLs of what the row shows, under the keys that a record would have them."""
+    names: dict[str, list[str | list[str]]] = {}
+    for part in Row(exchange.turns).media:
+        sources = part.source if isinstance(part.source, tuple) else None
+        name = list(map(name_of, sources)) if sources else name_of(part.source)  # type: ignore[arg-type]
+        names.setdefault("images" if isinstance(part, Image) else "videos", []).append(name)
+    return names
+
+
+def failed_lines(dataset: Dataset, problems: Mapping[int, Problem]) -> list[Line]:
+    """`problems` is by input row."""
+    lines = []
+    for row, problem in problems.items():
+        error = f"{problem.where}: {problem.kind}: {problem.detail}"
+        lines.append({"row": row, "id": dataset.input_id(row), "prediction": None, "error": error})
+    return lines
+
+
+def by_input_row(dataset: Dataset, broken: dict[int, Problem]) -> dict[int, Problem]:
+    return {int(dataset.input_rows[number]): problem for number, problem in broken.items()}
+
+
+class PredictionWriter(Callback):
+    """Writes as the ranks go. A job with the same weights, rows and settings goes on after the last whole line."""
+
+    def __init__(self, output: Output, data: VLDataModule, trained: Trained, skips: Skips) -> None:
+        self._output = output
+        self._data = data
+        self._trained = trained
+        self._skips = skips
+        self._path = output.predictions("predict")
+        self._file: PredictionFile | None = None
+        self._next_row: int | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._data.predicted_rows = lambda: self._open(trainer)
+
+    def _open(self, trainer: Trainer) -> int:
+        """Returns the first input row that has no line yet."""
+        if self._next_row is not None:
+            return self._next_row
+        dataset = self._data.dataset("predict")
+        job = self._job(trainer, dataset)
+        found: int | str = 0
+        if trainer.is_global_zero:
+            try:
+                self._file = PredictionFile(self._path, job, dataset.input_count, dataset.input_id)
+                found = self._file.lines
+            except UserError as error:
+                found = str(error)
+        found = from_every_rank(found)[0]
+        if isinstance(found, str):
+            raise UserError(found)
+        self._next_row = found
+        return found
+
+    def _job(self, trainer: Trainer, dataset: Dataset) -> str:
+        tuning = self._data.needs.tuning
+        values = self._trained.digest(placement_of(trainer.strategy), base_dtype(trainer))
+        weights = (tuning.spec.digest, tuning.quantization, self._trained.origin.hash, values)
+        rows = (dataset.fingerprint, dataset.media_fingerprint, dataset.input_count, list(dataset.problems))
+        settings = (asdict(self._data.generation), asdict(tuning.preprocessing), run_seed(), trainer.precision)
+        return digest(weights, rows, settings, type(trainer.lightning_module).__qualname__)
 
     def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._path, self._dataset = self.run.predictions_path, self.run.data.dataset("predict")
-        self._written = self._truncated = 0
-        if trainer.is_global_zero:
-            self._waiting = {line["row"]: line for line in _failed(self._dataset, self._dataset.problems)}
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.write_text("")
+        signals.defer(signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+        dataset = self._data.dataset("predict")
+        done = self._open(trainer)
+        if done:
+            say(f"{self._path} has the first {done:,} of {dataset.input_count:,} rows already.")
+        left_out = {row: problem for row, problem in dataset.problems.items() if row >= done}
+        self._waiting = {line["row"]: line for line in failed_lines(dataset, left_out)}
+        self._earlier = read_lines(self._path) if done and trainer.predict_loop.return_predictions else []
+        self._truncated = 0
 
     def on_predict_batch_end(
         self,
@@ -59,41 +136,43 @@ class PredictionWriter(RunCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
+        """Leaves in `outputs` the lines that are due, so that `trainer.predict` returns all rows in their order."""
+        dataset = self._data.dataset("predict")
         ranks = from_every_rank((outputs, batch.broken))
-        broken = {number: problem for _, own in ranks for number, problem in own.items()}
-        self.run.skips.add("predict", broken)
-        if not trainer.is_global_zero:
-            return
-        lines = [line for own, _ in ranks for line in own]
-        self._truncated += sum("truncated" in line for line in lines)
-        lines += _failed(self._dataset, _by_input_row(self._dataset, broken))
+        broken = {number: problem for _, of_rank in ranks for number, problem in of_rank.items()}
+        self._skips.add("predict", broken)
+        lines = [line for of_rank, _ in ranks for line in of_rank]
+        lines += failed_lines(dataset, by_input_row(dataset, broken))
         self._waiting |= {line["row"]: line for line in lines}
-        with naming(self._path), self._path.open("a", encoding="utf-8") as file:
-            while self._written in self._waiting:
-                file.write(json_line(self._waiting.pop(self._written)))
-                self._written += 1
+        due: list[Line] = []
+        first = self._open(trainer)
+        while first + len(due) in self._waiting:
+            due.append(self._waiting.pop(first + len(due)))
+        self._next_row = first + len(due)
+        self._truncated += sum("truncated" in line for line in due)
+        if self._file:
+            self._file.add(due)
+        outputs[:] = self._earlier + due
+        self._earlier = []
+        cause = agreed_signal()
+        if cause and self._next_row < dataset.input_count:
+            stop_for(trainer, cause, f"after {self._next_row:,} of {dataset.input_count:,} rows", self._next_row)
 
     def on_predict_end(self, trainer: Trainer, module: LightningModule) -> None:
-        say(f"Wrote {self._written:,} lines to {self._path}.")
+        rows = self._open(trainer)
+        say(f"Wrote {rows:,} lines to {self._path}.")
         if self._truncated:
-            say(f"{self._truncated:,} answers were cut off at model.generation.max_new_tokens, and are marked so.")
-        if self.run.writes:
-            self.run.record_evaluation("predict", self._written)
+            limit = self._data.generation.longest
+            say(
+                f"{self._truncated:,} answers were cut off at model.generation.max_new_tokens ({limit}), and marked so."
+            )
+        if self._output.writes:
+            self._output.record_evaluation("predict", self._trained.origin, self._data, rows, {"scores": {}})
 
+    def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self._data.predicted_rows = int
+        if self._file:
+            self._file.close()
 
-def _line(row: PackedRow | RowScore, answer: Generated | None, of_heads: Mapping[str, Any], dataset: Dataset) -> Line:
-    exchange, input_row = row.exchange or Exchange(None, "", (), (), None), int(dataset.input_rows[row.number])
-    line = {"row": input_row, "id": input_row if exchange.id is None else exchange.id}
-    line |= prediction_record(exchange, answer, of_heads)
-    return line | ({"references": list(exchange.references)} if exchange.references else {})
-
-
-def _by_input_row(dataset: Dataset, broken: dict[int, Problem]) -> dict[int, Problem]:
-    return {int(dataset.input_rows[number]): problem for number, problem in broken.items()}
-
-
-def _failed(dataset: Dataset, problems: dict[int, Problem]) -> list[Line]:
-    return [
-        {"row": row, "id": dataset.input_id(row), "prediction": None, "error": f"{it.where}: {it.kind}: {it.detail}"}
-        for row, it in problems.items()
-    ]
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, module, "predict")

@@ -1,18 +1,19 @@
 """Refuses combinations that cannot work, before the weights load."""
 
-import torch
 from lightning.pytorch import Trainer, callbacks
 
+from vl_lightning.datamodule import VLDataModule
 from vl_lightning.errors import did_you_mean, require
 from vl_lightning.metrics.direction import is_of_one_part
 from vl_lightning.objectives import GRPO, SFT
 from vl_lightning.strategies.placement import placement_of
+from vl_lightning.training.checkpointer import checkpointer_of
+from vl_lightning.training.precision import base_dtype
 from vl_lightning.training.reward_check import score_references
-from vl_lightning.training.run import Run
+from vl_lightning.training.settings import Settings
 from vl_lightning.tuning.schedule import Schedule
 
 _ROWS_TO_REWARD = 16
-BASE_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _REFUSED_CALLBACKS = {
     callbacks.GradientAccumulationScheduler: "a step's size is data.global_batch_size, whatever the accumulation",
     callbacks.BatchSizeFinder: "data.global_batch_size does not decide the memory. Use `vl-lightning check`",
@@ -32,19 +33,11 @@ def check_callbacks(trainer: Trainer) -> None:
         require(not reason, f"{type(callback).__name__} cannot be used here: {reason}.")
 
 
-def base_dtype(trainer: Trainer) -> torch.dtype:
-    require(
-        trainer.precision in BASE_DTYPES,
-        f"trainer.precision {trainer.precision} would also cast the trained weights and the rotary frequencies. "
-        "Use bf16-mixed, 16-mixed or 32-true.",
-    )
-    return BASE_DTYPES[trainer.precision]
-
-
-def check_setup(run: Run) -> None:
-    base_dtype(run.trainer)
-    run.claim_files()
-    tuning, spec, placement, settings = run.tuning, run.tuning.spec, run.placement, run.settings
+def check_setup(trainer: Trainer, settings: Settings, data: VLDataModule) -> None:
+    base_dtype(trainer)
+    tuning = data.needs.tuning
+    spec = tuning.spec
+    placement = placement_of(trainer.strategy)
     targets = tuning.targets
     if not spec.random_weights:
         spec.weight_files()
@@ -64,38 +57,39 @@ def check_setup(run: Run) -> None:
         not settings.router_loss_weight or spec.family.moe,
         f"model.router_loss_weight is set, but {spec.name} has no router.",
     )
-    if run.stage != "fit":
+    if trainer.state.fn != "fit":
         return
     require(
         targets.lora or targets.full_modules or targets.full_tensors or targets.token_ids or tuning.heads,
         "Nothing is set to train.",
     )
     require(
-        run.trainer.lightning_module.automatic_optimization,
+        trainer.lightning_module.automatic_optimization,
         "Manual optimization cannot be used here: the kit counts, saves and resumes by Lightning's optimizer steps.",
     )
     if isinstance(settings.objective, GRPO):
-        score_references(settings.objective, run.data.dataset("train"), _ROWS_TO_REWARD)
-    Schedule(settings.scheduler, run.data.pace.total_steps)
-    require(
-        run.data.has("val") or not settings.score_untuned, "model.score_untuned needs data.val or data.val_fraction."
-    )
+        score_references(settings.objective, data.dataset("train"), _ROWS_TO_REWARD)
+    Schedule(settings.scheduler, data.pace.total_steps)
+    require(data.has("val") or not settings.score_untuned, "model.score_untuned needs data.val or data.val_fraction.")
     if settings.scheduler.name == "plateau":
-        _check_monitor(run, settings.scheduler.monitor, "model.scheduler.monitor")
-    if run.checkpointing and run.checkpointing.monitor:
-        _check_monitor(run, run.checkpointing.monitor, "checkpoint.monitor")
+        _check_monitor(trainer, settings, data, settings.scheduler.monitor, "model.scheduler.monitor")
+    checkpointer = checkpointer_of(trainer)
+    if checkpointer and checkpointer.options.monitor:
+        _check_monitor(trainer, settings, data, checkpointer.options.monitor, "checkpoint.monitor")
 
 
-def _check_monitor(run: Run, metric: str, key: str) -> None:
+def _check_monitor(trainer: Trainer, settings: Settings, data: VLDataModule, metric: str, key: str) -> None:
     """The scores of a head, a subclass, another objective or a `score_by` are known only once there are some."""
-    require(run.data.has("val"), f"{key} needs data.val or data.val_fraction.")
-    sources = run.data.sources["val"] or run.data.sources["train"]
-    is_subclass = not type(run.trainer.lightning_module).validation_step.__module__.startswith("vl_lightning.")
-    if is_subclass or not isinstance(run.settings.objective, SFT) or any(source.score_by for source in sources):
+    require(data.has("val"), f"{key} needs data.val or data.val_fraction.")
+    sources = data.sources["val"] or data.sources["train"]
+    hooks = ("terms", "validation_step", "on_validation_epoch_end")
+    owners = [getattr(type(trainer.lightning_module), hook).__module__ for hook in hooks]
+    is_subclass = not all(owner.startswith(("vl_lightning.", "lightning.")) for owner in owners)
+    if is_subclass or not isinstance(settings.objective, SFT) or any(source.score_by for source in sources):
         return
-    prefixes = ["val/", *(f"val/{name}/" for name in run.data.dataset("val").source_names)]
-    known = [prefix + name for prefix in prefixes for name in ("loss", "token_accuracy", *run.settings.scorer.names)]
-    of_heads = tuple(f"{prefix}{head}/" for prefix in prefixes for head in run.tuning.heads)
+    prefixes = ["val/", *(f"val/{name}/" for name in data.dataset("val").source_names)]
+    known = [prefix + name for prefix in prefixes for name in ("loss", "token_accuracy", *settings.scorer.names)]
+    of_heads = tuple(f"{prefix}{head}/" for prefix in prefixes for head in data.needs.tuning.heads)
     require(
         metric in known or metric.startswith(of_heads) or is_of_one_part(metric) and metric.rpartition("/")[0] in known,
         f"{key} is {metric!r}, which this run does not log.{did_you_mean(metric, known)} Add it to model.metrics, "

@@ -1,52 +1,108 @@
-"""At the end of training: adapter/ and report.html."""
+"""At the end of training: adapter/ and report.html. The module is left with the result's weights."""
 
-import shutil
+from dataclasses import replace
+from pathlib import Path
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
 
-from vl_lightning.checkpoint.format import Snapshot, read_state, step_folder
+from vl_lightning.checkpoint.format import Snapshot, read_checkpoint, read_state
+from vl_lightning.checkpoint.weights import Weights, weights_in
 from vl_lightning.console import say
+from vl_lightning.datamodule import VLDataModule
 from vl_lightning.errors import UserError
 from vl_lightning.export.folder import write_result
-from vl_lightning.files import atomic_folder, remove
+from vl_lightning.files import workspace
+from vl_lightning.record import recorded_folder
 from vl_lightning.report import write_report
-from vl_lightning.training.run import RunCallback
-from vl_lightning.tuning.adapter import write_adapter
+from vl_lightning.strategies.placement import from_every_rank, placement_of
+from vl_lightning.training.checkpointer import best_checkpoint
+from vl_lightning.training.output import Output
+from vl_lightning.training.tally import Tally
+from vl_lightning.training.trained import Trained
+from vl_lightning.tuning.adapter import description_in, write_adapter
+from vl_lightning.tuning.assembly import with_tied_copy
+from vl_lightning.tuning.plan import Tuning
 from vl_lightning.tuning.spec import ModelSpec
 
 
-class ResultWriter(RunCallback):
-    _final: Snapshot | None = None
+def adapter_snapshot(
+    trained: Trained, tuning: Tuning, weights: dict[str, Tensor], step: int, scores: dict[str, float]
+) -> Snapshot:
+    """With no training state."""
+    description = replace(trained.description, step=step, run_steps=step, metrics=scores)
+    peft_config = tuning.targets.peft_config(tuning.spec.name, tuning.spec.revision)
+    return Snapshot(with_tied_copy(trained.network, weights), peft_config, description, None, {})
+
+
+class ResultWriter(Callback):
+    def __init__(self, output: Output, data: VLDataModule, trained: Trained, tally: Tally) -> None:
+        self._output = output
+        self._data = data
+        self._trained = trained
+        self._tally = tally
+        self._last: dict[str, Tensor] | None = None
+
+    def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
+        name = f"the weights trained in {self._output.folder.path}, after step {trainer.global_step}"
+        self._trained.origin = Weights(name, self._trained.description.run, trainer.global_step)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if not self.run.checkpointing:  # otherwise the last checkpoint has these weights
-            self._final = self.run.adapter(self.run.weights())
+        self._last = self._trained.gathered(placement_of(trainer.strategy))
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
-        run, folder, spec = self.run, self.run.folder, self.run.tuning.spec
-        final, self._final = self._final, None
-        if not run.writes or not (final or run.result_step):
+        last = self._last
+        self._last = None
+        if not trainer.global_step or not self._output.is_real:
             return
-        source = folder.scratch if final else step_folder(folder.checkpoints, run.result_step)
+        best = best_checkpoint(trainer)
+        if last is None and not (best or trainer.ckpt_path):  # a second `fit` that had no step left
+            return
+        # Without a step in this job, the last weights are those of the checkpoint.
+        source = best or (Path(str(trainer.ckpt_path)) if last is None else None)
+        failure = None
+        if trainer.is_global_zero:
+            try:
+                self._write(source, last, trainer.global_step)
+            except UserError as error:
+                failure = str(error)
+        for message in filter(None, from_every_rank(failure)):
+            raise UserError(message)
+        result = weights_in(self._output.folder.result) if trainer.is_global_zero else None
+        result = from_every_rank(result)[0]
+        assert result is not None
+        if best and result.step != trainer.global_step:
+            placement = placement_of(trainer.strategy)
+            last = self._trained.gathered(placement) if last is None else last
+            self._trained.load(read_checkpoint(best).weights, placement, best)
+            self._trained.last_step = last
+        name = f"the weights trained in {self._output.folder.path}, after step {result.step}"
+        self._trained.origin = replace(result, name=name, folder=result.folder.resolve())
+
+    def _write(self, checkpoint: Path | None, last: dict[str, Tensor] | None, steps: int) -> None:
+        folder = self._output.folder
+        tuning = self._data.needs.tuning
         # Without LoRA there is no PEFT adapter, so the result is a whole model.
-        merge = run.tuning.targets.lora is None and not spec.random_weights
+        merge = tuning.targets.lora is None and not tuning.spec.random_weights
         try:
+            with workspace(folder.path / "weights") as scratch, recorded_folder(folder.result) as draft:
+                if checkpoint:
+                    read_state(checkpoint)  # it may be old, and is not to be passed on damaged
+                else:
+                    final = adapter_snapshot(self._trained, tuning, last or {}, steps, self._tally.scores)
+                    write_adapter(scratch, final.weights, final.peft_config, final.description)
+                saved = description_in(checkpoint or scratch)
+                # A run that takes no step, and so saves no checkpoint, keeps the name that its checkpoints have.
+                run = saved.run if last is None else self._trained.description.run
+                description = replace(
+                    self._trained.description, run=run, step=saved.step, run_steps=steps, metrics=saved.metrics
+                )
+                spec = ModelSpec(str(checkpoint or scratch), base=tuning.spec.name)
+                notes = write_result(spec, draft, merge, description)
             write_report(folder.path)
-            if final:
-                remove(source)
-                source.mkdir()
-                write_adapter(source, final.weights, final.peft_config, final.description)
-            else:
-                read_state(source)  # the best checkpoint may be old, and is not to be passed on damaged
-            with atomic_folder(folder.result) as draft:
-                write_result(ModelSpec(str(source), base=spec.name), draft, merge)
-                for added in folder.added_to(folder.result):  # the user's files stay
-                    if not (draft / added.name).exists():
-                        (shutil.copytree if added.is_dir() else shutil.copy2)(added, draft / added.name)
         except OSError as error:
             message = f"Cannot write the result in {folder.path}: {error}. Free some space and run again."
             raise UserError(message) from error
-        finally:
-            remove(folder.scratch)
-        step = run.result_step or trainer.global_step
-        say(f"Wrote {folder.result} ({'a whole model, ' * merge}step {step}) and {folder.report}.")
+        facts = ["a whole model"] if merge else []
+        facts.append(f"step {saved.step}" if saved.step == steps else f"step {saved.step}, the best of {steps}")
+        say("\n".join([*(notes if merge else []), f"Wrote {folder.result} ({', '.join(facts)}) and {folder.report}."]))

@@ -2,24 +2,21 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from vl_lightning.batching.summary import problem_list
 from vl_lightning.console import say
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.errors import require
-from vl_lightning.files import atomic_file
 from vl_lightning.pack import Problem
-
-STATE_KEY = "Skips"  # among the callbacks in a checkpoint's state.json
+from vl_lightning.training.output import Output
 
 
 class Skips:
-    """`path` is None on the ranks that do not write."""
-
-    def __init__(self, data: VLDataModule, stage: str, path: Path | None) -> None:
-        self._data, self._splits, self._path = data, data.splits(stage), path
+    def __init__(self, data: VLDataModule, stage: str, output: Output) -> None:
+        self._data = data
+        self._splits = data.splits(stage)
+        self._output = output
         self._broken: dict[str, dict[int, Problem]] = {}
 
     def announce(self) -> None:
@@ -27,7 +24,7 @@ class Skips:
         self._write()
         for split in self._splits:
             if count := len(self._data.dataset(split).problems):
-                say(f"Skipping {count:,} bad row(s) of data.{split}; they are listed in {self._path}.")
+                say(f"Skipping {count:,} bad row(s) of data.{split}; they are listed in {self._output.folder.skipped}.")
 
     def add(self, split: str, broken: dict[int, Problem]) -> None:
         """For rows that broke in mid-run. Every rank must get the same rows, so that all stop together."""
@@ -54,18 +51,17 @@ class Skips:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._broken = {split: {number: Problem(**item) for number, item in rows} for split, rows in state.items()}
-        self._write()
 
     def _write(self) -> None:
         """Keeps the lines of splits that other commands listed."""
-        if self._path is None:
+        if not self._output.writes:
             return
-        old = self._path.read_text(encoding="utf-8", errors="replace").splitlines(True) if self._path.is_file() else []
+        path = self._output.folder.skipped
+        old = path.read_text(encoding="utf-8", errors="replace").splitlines(True) if path.is_file() else []
         ours = tuple(json.dumps({"split": split})[:-1] for split in self._splits)
         lines = [line for line in old if not line.startswith(ours)]
         for split in self._splits:
             problems = [*self._data.dataset(split).problems.values(), *self._broken.get(split, {}).values()]
             lines += [json.dumps({"split": split} | asdict(problem)) + "\n" for problem in problems]
         if lines != old:
-            with atomic_file(self._path) as draft:
-                draft.write_text("".join(lines), encoding="utf-8")
+            self._output.folder.record.write_text(path, "".join(lines))

@@ -1,6 +1,6 @@
 """The adapter folder: PEFT's two files, head weights, and a description of how they were trained."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +8,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from vl_lightning.data.holdout import SPLIT_RULE
 from vl_lightning.errors import UserError, require
 from vl_lightning.families.registry import present_name
-from vl_lightning.files import read_json, write_json
+from vl_lightning.files import digest, file_digest, read_json, write_json
+from vl_lightning.migrations import FORMAT_VERSION, upgraded_description
 from vl_lightning.run_folder import DESCRIPTION
 
-FORMAT_VERSION = 1
 PEFT_CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 HEADS = "heads.safetensors"
@@ -27,17 +26,20 @@ OWN_PREFIX = "module."
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 
 
-class NewerFormat(UserError):
-    """A later release wrote the file, so it is not to be taken for damaged."""
-
-
 @dataclass
 class Description:
     """What PEFT's config has no place for. A stock PEFT adapter gets the defaults."""
 
     base: str = ""
     """The base model's Hub id or absolute folder."""
+    base_nearby: str = ""
+    """A local base's path from the run's folder, by which it is found once both have moved."""
     base_fingerprint: str = ""
+    base_digest: str = ""
+    """Of the base: from pieces of its weights, and from all of them."""
+    base_is_quantized: bool = False
+    family: dict[str, Any] = field(default_factory=dict)
+    """{class_path, settings}."""
     config_overrides: dict[str, Any] = field(default_factory=dict)
     random_weights: bool = False
     quantization: str = ""
@@ -49,12 +51,21 @@ class Description:
     """The data module's pixel and frame settings, and `processor_path`."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The training options by group (lora, train, optimizer, generation, ...)."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """The further arguments of the module, and those of a subclass."""
+    templates: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By source of the validation rows: its system, prompt and columns."""
+    rows: dict[str, Any] = field(default_factory=dict)
+    """Which rows the run holds out or leaves out, where the data and settings alone would not tell."""
+    run: str = ""
     step: int = 0
+    hash: str = ""
+    """The identity of the weights. A merged model keeps its adapter's."""
+    run_steps: int = 0
+    """How far the run had come. Above `step` in a result that is an earlier, better checkpoint."""
+    parent: dict[str, Any] = field(default_factory=dict)
+    """The folder, run, step and hash of the trained weights that the run started from."""
     metrics: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def split_rule(self) -> int:
-        return self.settings.get("split_rule", 1) if self.settings else SPLIT_RULE
 
 
 @dataclass
@@ -99,6 +110,18 @@ class Adapter:
         return tensors
 
 
+def description_in(folder: Path) -> Description:
+    """Also of a whole model."""
+    if Adapter.is_at(folder):
+        return Adapter.open(folder).description
+    return read_description(folder / DESCRIPTION) if (folder / DESCRIPTION).is_file() else Description()
+
+
+def weights_hash(folder: Path) -> str:
+    """Of an adapter's weights as they are now."""
+    return digest([file_digest(folder / name) for name in (WEIGHTS, HEADS, OWN) if (folder / name).is_file()])[:16]
+
+
 def own_tensors(folder: Path) -> dict[str, Tensor]:
     return read_tensors(folder / OWN) if (folder / OWN).is_file() else {}
 
@@ -133,7 +156,7 @@ def write_adapter(
         write_tensors(folder / HEADS, heads)
     if peft_config is not None:
         write_json(folder / PEFT_CONFIG, peft_config)
-    write_description(folder, description)
+    write_description(folder, replace(description, hash=weights_hash(folder)))
 
 
 def write_description(folder: Path, description: Description) -> None:
@@ -141,22 +164,12 @@ def write_description(folder: Path, description: Description) -> None:
 
 
 def read_description(path: Path) -> Description:
-    stored = read_versioned(path, FORMAT_VERSION)
+    stored = upgraded_description(read_json(path), path)
     values = asdict(Description())
     for key, default in values.items():
         require(type(stored.get(key)) is type(default), f"{path} is damaged: {key!r} is missing or of the wrong type.")
         values[key] = stored[key]
     return Description(**values)
-
-
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    stored = read_json(path)
-    version = stored.get("format_version")
-    if not isinstance(version, int) or version < 1:
-        raise UserError(f"{path} is damaged: it has no format_version.")
-    if version > newest:
-        raise NewerFormat(f"{path} has format version {version}; this release reads up to {newest}. Upgrade it.")
-    return stored
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

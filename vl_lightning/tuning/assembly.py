@@ -1,7 +1,7 @@
 """Builds the network from a base model, and names its weights as an adapter folder does."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -55,11 +55,10 @@ def stored_name(name: str, adapter_name: str = "default") -> str:
     )
 
 
-def stored_tensors(network: Network) -> dict[str, Tensor]:
-    """What an adapter holds: the trainable parameters, and all that the heads have."""
-    tensors: dict[str, Tensor] = {
-        stored_name(name): parameter for name, parameter in network.model.named_parameters() if parameter.requires_grad
-    }
+def stored_tensors(network: Network, also: Container[str] = ()) -> dict[str, Tensor]:
+    """What an adapter holds: the parameters that train or that `also` names, and all that the heads have."""
+    named = ((stored_name(name), parameter) for name, parameter in network.model.named_parameters())
+    tensors: dict[str, Tensor] = {name: item for name, item in named if item.requires_grad or name in also}
     if network.input_rows:
         tensors[input_rows_name(network.model)] = network.input_rows.rows
     if network.output_rows and network.output_rows is not network.input_rows:
@@ -67,20 +66,16 @@ def stored_tensors(network: Network) -> dict[str, Tensor]:
     return tensors | network.heads.state_dict(prefix=HEAD_PREFIX, keep_vars=True)
 
 
-def own_state(module: nn.Module, network: Network) -> dict[str, Tensor]:
-    """The parameters that train, and the persistent buffers, of a subclass of the LightningModule."""
+def subclass_tensors(module: nn.Module, network: Network, also: Container[str] = ()) -> dict[str, Tensor]:
+    """Of a subclass of the LightningModule: parameters that train or that `also` names, and persistent buffers."""
     of_network = {*network.parameters(), *network.buffers()}
-    tensors = [(name, item) for name, item in module.named_parameters() if item.requires_grad]
+    tensors: list[tuple[str, Tensor]] = [
+        (name, item) for name, item in module.named_parameters() if item.requires_grad or OWN_PREFIX + name in also
+    ]
     for prefix, owner in module.named_modules():
         buffers = owner.named_buffers(prefix, recurse=False)
         tensors += [item for item in buffers if item[0].rpartition(".")[2] not in owner._non_persistent_buffers_set]
     return {OWN_PREFIX + name: tensor for name, tensor in tensors if tensor not in of_network}
-
-
-def trainable(tensors: Mapping[str, Tensor]) -> dict[str, nn.Parameter]:
-    """Each once, under its first name."""
-    names = {tensor: name for name, tensor in reversed(list(tensors.items())) if tensor.requires_grad}
-    return {name: tensor for tensor, name in reversed(names.items())}  # type: ignore[misc]
 
 
 def with_tied_copy(network: Network, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -106,7 +101,7 @@ def load_start(
     for name in (input_rows_name(network.model), OUTPUT_ROWS):
         if name in targets and len(values[name]) < full_shape(targets[name])[0]:
             values[name] = torch.cat([values[name], gather(targets[name])[len(values[name]) :].to(values[name])])
-    load_tensors(targets, values, scatter, tuning.spec.adapter.folder if tuning.spec.adapter else tuning.spec.folder)
+    load_tensors(targets, values, scatter, tuning.spec.weights_folder)
 
 
 def load_tensors(

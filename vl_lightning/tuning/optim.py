@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vl_lightning.errors import UserError, import_class, require, require_extra
 from vl_lightning.model.memory import full_shape
@@ -21,18 +21,19 @@ def group_name(group: dict[str, Any], place: int) -> str:
     return group.get("name", f"group{place}")
 
 
-def parameter_groups(network: Network, options: Optimizer, own: Sequence[nn.Parameter] = ()) -> list[dict[str, Any]]:
-    """base, lora, head, vision and merger, each with and without decay. A subclass's `own` count as heads."""
+def parameter_groups(network: Network, options: Optimizer, of_subclass: Sequence[Tensor] = ()) -> list[dict[str, Any]]:
+    """base, lora, head, vision and merger, each with and without decay. A subclass's count as heads."""
     rates = {group: getattr(options, f"{group}_lr", None) for group in GROUPS}
-    parts, heads = network.backbone.parameter_parts(), {*network.heads.parameters(), *own}
+    parts: dict[Any, str] = network.backbone.parameter_parts()
+    heads = {*network.heads.parameters(), *of_subclass}
     lora = {
         parameter
         for module in network.model.modules()
         for name in getattr(module, "adapter_layer_names", ())
         for parameter in getattr(module, name).parameters()
     }
-    members: dict[tuple[str, bool], list[nn.Parameter]] = {}
-    for parameter in (*network.parameters(), *own):
+    members: dict[tuple[str, bool], list[Tensor]] = {}
+    for parameter in dict.fromkeys([*network.parameters(), *of_subclass]):
         if not parameter.requires_grad:
             continue
         part = parts.get(parameter, "")
@@ -79,7 +80,7 @@ def optimizer_class(options: Optimizer) -> Callable[..., torch.optim.Optimizer]:
 
 
 def make_optimizer(
-    network: Network, options: Optimizer, may_fuse: bool, own: Sequence[nn.Parameter] = ()
+    network: Network, options: Optimizer, may_fuse: bool, of_subclass: Sequence[Tensor] = ()
 ) -> torch.optim.Optimizer:
     adam = {"betas": tuple(options.betas), "eps": options.eps}
     fused = {"fused": may_fuse or None}
@@ -89,7 +90,7 @@ def make_optimizer(
         "adamw_8bit": adam,
         "sgd": {"momentum": options.momentum},
     }.get(options.name, {})  # type: ignore[assignment]
-    groups = parameter_groups(network, options, own)
+    groups = parameter_groups(network, options, of_subclass)
     optimizer = optimizer_class(options)(groups, lr=options.lr, **arguments | options.init_args)
     # Otherwise a fused step would unscale fp16 gradients by itself, and Lightning could neither clip nor measure them.
     optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]

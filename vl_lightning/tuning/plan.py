@@ -11,11 +11,14 @@ from transformers import ProcessorMixin
 
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.errors import require
+from vl_lightning.families.registry import describe_family
 from vl_lightning.files import file_digest
 from vl_lightning.heads.base import Head
 from vl_lightning.heads.runner import describe_heads, saved_heads
 from vl_lightning.options import PARTS, LoRA
+from vl_lightning.run_folder import RunFolder
 from vl_lightning.tuning.adapter import HEAD_PREFIX, HEADS, WEIGHTS, Description, read_tensors
+from vl_lightning.tuning.bases import path_from_run
 from vl_lightning.tuning.loading import skeleton
 from vl_lightning.tuning.spec import ModelSpec
 from vl_lightning.tuning.targets import Targets, find_targets
@@ -95,22 +98,27 @@ class Tuning:
         stored = read_tensors(self.spec.folder / HEADS) if self.spec.inherited.heads else {}
         return {HEAD_PREFIX + name: tensor for name, tensor in stored.items()}
 
-    def description(self, settings: dict[str, Any], step: int, metrics: dict[str, float]) -> Description:
-        inherited = self.spec.inherited.settings if self.spec.adapter else {}
-        lora = inherited.get("lora") if self.spec.adapter else self.lora and asdict(self.lora)
-        settings = settings | ({"base_revision": self.spec.revision} if self.spec.revision else {})
+    def description(self, run: RunFolder, settings: dict[str, Any]) -> Description:
+        """What follows from the model and what trains in it. `settings` are the run's others."""
+        spec = self.spec
+        inherited = spec.inherited.settings if spec.adapter else {}
+        lora = inherited.get("lora") if spec.adapter else self.lora and asdict(self.lora)
+        tuned = {"lora": lora, "train": sorted({*inherited.get("train", []), *self.train})}
+        pinned = {"base_revision": spec.revision} if spec.revision else {}
         return Description(
-            base=self.spec.name,
-            base_fingerprint=self.spec.fingerprint,
-            config_overrides=self.spec.config_overrides,
-            random_weights=self.spec.random_weights,
+            base=spec.name,
+            base_nearby="" if spec.revision else path_from_run(spec.folder, run),
+            base_fingerprint=spec.fingerprint,
+            base_digest=spec.digest,
+            base_is_quantized=bool(spec.stored_quantization),
+            family=describe_family(spec.family),
+            config_overrides=spec.config_overrides,
+            random_weights=spec.random_weights,
             quantization=self.quantization or "",
             new_tokens=dict(zip(self.tokens, self.token_pieces, strict=True)),
             heads=describe_heads(self.heads),
             preprocessing=asdict(self.preprocessing),
-            settings={"lora": lora, "train": sorted({*inherited.get("train", []), *self.train})} | settings,
-            step=step,
-            metrics=metrics,
+            settings=tuned | settings | pinned,
         )
 
     def identity(self) -> dict[str, Any]:
@@ -118,6 +126,7 @@ class Tuning:
         adapter = self.spec.adapter
         return {
             "the base model (model.name_or_path)": self.spec.fingerprint,
+            "the base model's weights (model.name_or_path)": self.spec.digest,
             "the adapter to start from (model.name_or_path)": adapter and file_digest(adapter.folder / WEIGHTS),
             "model.lora": "set" if self.lora else "null",
             **{f"model.lora.{key}": value for key, value in (asdict(self.lora) if self.lora else {}).items()},

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-import xxhash
 from transformers import (
     CONFIG_MAPPING,
     AddedToken,
@@ -20,12 +19,11 @@ from transformers import (
 )
 
 from vl_lightning.errors import UserError, did_you_mean, require, require_extra
-from vl_lightning.families.registry import family_of
-from vl_lightning.files import digest, read_json
+from vl_lightning.families.registry import family_as_trained
+from vl_lightning.files import read_json
 from vl_lightning.hub import model_folder
 from vl_lightning.tuning.adapter import DESCRIPTION, Adapter, Description, read_description
-
-_FINGERPRINT_BYTES = 1 << 16
+from vl_lightning.tuning.bases import base_digest, base_fingerprint, nearby_base, pinned_revision
 
 
 class ModelSpec:
@@ -38,7 +36,11 @@ class ModelSpec:
         config_overrides: dict[str, Any] | None = None,
         random_weights: bool = False,
         revision: str | None = None,
+        base_key: str = "model.base",
     ) -> None:
+        self._base_key = base_key
+        self.merged_from: list[Path] = []
+        """For the merge of an adapter: the folders that it was made from."""
         require(
             not (revision and Path(name_or_path).expanduser().is_dir()),
             f"model.revision is for a Hub id, and {name_or_path} is a folder. Remove it.",
@@ -48,14 +50,14 @@ class ModelSpec:
         if Adapter.is_at(folder):
             self.adapter = Adapter.open(model_folder(name_or_path, "model.name_or_path", True, folder.name))
             trained_on = self.adapter.description
-            name_or_path = base or trained_on.base
-            revision = trained_on.settings.get("base_revision") if name_or_path == trained_on.base else None
-            require(name_or_path, f"The adapter in {folder} does not name its base model. Give it as model.base.")
+            name_or_path = base or nearby_base(self.adapter) or trained_on.base
+            revision = pinned_revision(self.adapter) if name_or_path == trained_on.base else None
+            require(name_or_path, f"The adapter in {folder} does not name its base model. Give it as {base_key}.")
             folder = model_folder(
-                name_or_path, f"The base model of {folder} (model.base names another)", False, revision
+                name_or_path, f"The base model of {folder} ({base_key} names another)", False, revision
             )
         else:
-            require(base is None, "model.base is only for when model.name_or_path is an adapter; remove it.")
+            require(base is None, f"{base_key} is only for an adapter, and {name_or_path} is none. Remove it.")
         self.inherited = self.adapter.description if self.adapter else Description()
         """How the adapter was trained; a merged model of ours has this too."""
         if not self.adapter and (folder / DESCRIPTION).is_file():
@@ -72,7 +74,7 @@ class ModelSpec:
             f"model.name_or_path: {folder} has no config.json. Give a model's folder, or a run's adapter/ folder.",
         )
         self._stored_config = read_json(folder / "config.json")
-        self.family = family_of(self._stored_config.get("model_type"), self.name)
+        self.family = family_as_trained(self._stored_config.get("model_type"), self.name, self.inherited.family)
         if self.family.needs_transformers and self._stored_config["model_type"] not in CONFIG_MAPPING:
             wanted = f"transformers {self.family.needs_transformers} or later"
             raise UserError(f"{self.name} needs {wanted}, and this is {transformers.__version__}. Upgrade it.")
@@ -117,21 +119,39 @@ class ModelSpec:
         )
         return files
 
+    @property
+    def weights_folder(self) -> Path:
+        """The adapter's, or that of a whole model."""
+        return self.adapter.folder if self.adapter else self.folder
+
     @cached_property
     def fingerprint(self) -> str:
-        """Tells base models apart wherever they lie, from the config and evenly spread pieces of each weight file."""
-        pieces = xxhash.xxh3_128()
-        for path in [] if self.random_weights else self.weight_files():
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(_FINGERPRINT_BYTES, size // 64)):
-                    file.seek(offset)
-                    pieces.update(file.read(_FINGERPRINT_BYTES))
-        return digest(self._stored_config, self.config_overrides, pieces.hexdigest())
+        return base_fingerprint(self._stored_config, self.config_overrides, self._weights_on_disk())
+
+    @cached_property
+    def digest(self) -> str:
+        return base_digest(self._stored_config, self.config_overrides, self._weights_on_disk())
+
+    def _weights_on_disk(self) -> list[Path]:
+        return [] if self.random_weights else self.weight_files()
+
+    @property
+    def has_trained_base(self) -> bool:
+        """Whether this is the base that the adapter was trained on, as far as the adapter tells."""
+        if self.inherited.base_digest:
+            return self.inherited.base_digest == self.digest
+        return self.inherited.base_fingerprint in ("", self.fingerprint)
+
+    def require_trained_base(self) -> None:
+        require(
+            self.has_trained_base,
+            f"{self.name} is not the base that {self.weights_folder} was trained on: its weights or config have "
+            f"changed, so the answers would be others. Give the base as it was, with {self._base_key}.",
+        )
 
     def processor(self, new_tokens: list[str], path: str | None = None) -> ProcessorMixin:
         """The processor at `path`, else the adapter's own, else the base's, with `new_tokens` added."""
-        folder = self.adapter.folder if self.adapter else self.folder
+        folder = self.weights_folder
         if path or not (folder / "processor_config.json").is_file():
             path = path or self.inherited.preprocessing.get("processor_path")
             folder = model_folder(path, "data.processor_path") if path else self.folder

@@ -42,14 +42,14 @@ class Targets:
         for name in self.full_tensors:
             model.get_parameter(name).requires_grad_(True)
 
-    def peft_config(self, base: str) -> dict[str, Any] | None:
+    def peft_config(self, base: str, revision: str | None = None) -> dict[str, Any] | None:
         """The content of adapter_config.json."""
         if self.lora is None:
             return None
         rows = dict.fromkeys(["embed_tokens", "lm_head"], self.token_ids) if self.output_rows else self.token_ids
         saved = list(dict.fromkeys([*(self.lora.get("modules_to_save") or []), *self.full_modules]))
         settings = self.lora | {"modules_to_save": saved or None, "trainable_token_indices": rows or None}
-        config = LoraConfig(**settings, base_model_name_or_path=base, inference_mode=True).to_dict()
+        config = LoraConfig(**settings, base_model_name_or_path=base, revision=revision, inference_mode=True).to_dict()
         return {key: sorted(value) if isinstance(value, set) else value for key, value in config.items()}
 
 
