@@ -127,7 +127,7 @@ class _Check(_DataCLI):
         if len(dataset):
             say(summary.histogram(stats))
         train = data.dataset("train") if data.has("train") else None
-        for line in summary.warnings_for(split, dataset, train, self.model.settings.generation.max_new_tokens):
+        for line in summary.warnings_for(split, dataset, train, data.generation.longest):
             say(line)
         if split == "train" and len(dataset):
             plan = data.sampler().plan
