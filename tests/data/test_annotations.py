@@ -274,6 +274,8 @@ def test_objects_that_fit_two_forms_are_refused(rows, tmp_path):
     records = [{"image": "a.png", "objects": {"bbox": [box], "category": ["kite"]}} for box in ([50, 20, 100, 80],)]
     with pytest.raises(UserError, match="`box_format: xywh` or `box_format: xyxy`"):
         rows(records)
+    assert rows.answers(records, box_format="xyxy") == [KITE]
+    assert rows.answers(records, box_format="xywh") == [KITE.replace("500, 800", "750, 1000")]
     near_the_edge = {"image": "a.png", "objects": {"bbox": [[150, 50, 190, 90]], "category": ["kite"]}}
     assert rows.answers([*records, near_the_edge])[0] == KITE
 

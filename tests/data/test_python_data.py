@@ -12,6 +12,7 @@ from PIL import Image
 from runs import fit, trainer, weights
 
 from vl_lightning import Checkpointer, UserError, VLModule
+from vl_lightning.heads import Classification
 
 
 def records(count=6, first_seed=0):
@@ -54,6 +55,34 @@ def test_they_are_checked_by_row_number_mixed_and_split(models, mixed):
     data = attached(models(), records(40), val_fraction=0.3)
     train, val = (set(data.dataset(split).columns["media_key"]) for split in ("train", "val"))
     assert train and val and not train & val
+
+
+def test_rows_that_are_added_later_count(models):
+    held = records(2)
+    data = attached(models(), held)
+    assert len(data.dataset("train")) == 2
+    held += records(3, first_seed=5)
+    with pytest.raises(UserError, match="changed its length while it was in use"):
+        data.dataset("train").sample(0)
+    data.attach(VLModule(models()))
+    assert len(data.dataset("train")) == 5
+    held[0] = held[0] | {"answer": "A" * 40}
+    data.teardown("fit")
+    assert data.dataset("train").columns["labels"][0] > 40
+
+
+def test_a_class_label_means_its_name(rows, models, tmp_path):
+    features = datasets.Features(
+        {"question": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "yes"])}
+    )
+    held = datasets.Dataset.from_dict({"question": list("QRS"), "label": [1, 0, -1]}, features)
+    held.to_parquet(tmp_path / "a.parquet")
+    held.save_to_disk(tmp_path / "saved")
+    for source in (held, "a.parquet", "saved"):
+        assert rows.answers(source, columns={"answer": "label"}) == ["yes", "no", "nothing to learn"]
+    rows(held.select([0]), answer="It is {label}.")
+    heads = [Classification(num_labels=2), Classification(["yes", "no"]), Classification(["bad", "good"])]
+    assert [head.target(rows.samples[0].row) for head in heads] == [1, "yes", "good"]
 
 
 def test_a_run_resumes_on_the_same_pictures_only(models, tmp_path):

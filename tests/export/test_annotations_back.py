@@ -3,15 +3,18 @@
 import json
 
 import pytest
+from commands import run_cli
 from folders import Reader, write
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from short_runs import fit_arguments
 
 from vl_lightning.data.layouts.reader import DETECT
 from vl_lightning.export.annotations import annotations_for, asking_for_boxes
 from vl_lightning.metrics.predictions import prediction_record
 from vl_lightning.options import Source
 from vl_lightning.pack import Generated
+from vl_lightning.training import predictions
 
 
 def boxes(*entries):
@@ -91,6 +94,34 @@ def test_a_file_goes_around_the_loop_through_label_studio(rows, tmp_path):
     [result] = again[1]["predictions"][0]["result"]
     assert (again[1]["data"], result["from_name"], result["to_name"]) == (tasks[1]["data"], "box", "photo")
     assert result["value"] == {"x": 0, "y": 0, "width": 10, "height": 50, "rotation": 0, "rectanglelabels": ["bird"]}
+
+
+def always_a_kite():
+    """Random weights write no boxes."""
+
+    def record(exchange, generated, *others):
+        assert exchange.question == DETECT
+        return prediction_record(exchange, generated._replace(text=boxes(KITE), truncated=False), *others)
+
+    predictions.prediction_record = record
+
+
+@pytest.mark.slow
+def test_the_command_writes_the_tools_file(rows, models, tmp_path):
+    def predict(source, tool):
+        settings = {"data.predict": source, "format": tool, "output": f"{tool}.jsonl"}
+        settings |= {"model.generation.max_new_tokens": 1}
+        result = run_cli(*fit_arguments(models(), "run", settings, "predict"), cwd=tmp_path, prepare=always_a_kite)
+        assert result.code == 0, result.err
+        assert "2 box(es) on 2 image(s)" in result.out + result.err
+        return json.loads((tmp_path / f"{tool}.{tool}.json").read_text())
+
+    results = predict("set/coco.json", "coco")
+    assert [(item["image_id"], item["category_id"]) for item in results] == [(70, 9), (31, 9)]
+    assert average_precision(results[:1]) == pytest.approx(0.5)
+    tasks = predict("set/*.png", "label_studio")
+    write(tmp_path, {"export.json": [task | {"annotations": task["predictions"]} for task in tasks]})
+    assert (rows.answers("export.json"), rows.images) == ([boxes(KITE)] * 2, ["set/31.png", "set/70.png"])
 
 
 def test_rows_keep_their_own_question(rows, tmp_path):

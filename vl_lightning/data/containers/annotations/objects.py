@@ -53,7 +53,7 @@ def with_objects_as_boxes(tables: list[Table], request: Request) -> list[Table]:
     key = request.source.columns.get("objects", "objects")
     if request.names_the_answer or request.ignores(key) or not _has_boxes(tables[0], key):
         require(
-            not getattr(request.source, "box_format", None),
+            not request.source.box_format,
             f"`box_format` is for `objects`, and {request.source.path} has none.",
         )
         return tables
@@ -179,8 +179,8 @@ def _convention(tables: list[Table], key: str, request: Request) -> tuple[str, b
                 if unnamed := [(values, area) for values, box_format, area in boxes if box_format is None]:
                     tested.append((unnamed, _image_size(record, key, table, request)))
     in_fractions = bool(largest) and max(largest) <= 1.05
-    if getattr(request.source, "box_format", None) or not tested:
-        return getattr(request.source, "box_format", None) or "xywh", in_fractions
+    if request.source.box_format or not tested:
+        return request.source.box_format or "xywh", in_fractions
     candidates = list(_FORMATS) if in_fractions else ["xywh", "xyxy"]
     merits: Counter[str] = Counter()
     for unnamed, size in tested:
