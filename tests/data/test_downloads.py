@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 import xxhash
 from chats import chat, write_rows
+from commands import run_cli
 from data_sets import dataset
 from media_files import frame_number, image_bytes, noise, numbered_frames, write_video
+from short_runs import fit_arguments
 
 from vl_lightning.data import limits, scanning
 from vl_lightning.data.dataset import Dataset
@@ -140,3 +142,22 @@ def test_signatures_are_cut_from_any_text():
     assert public_url("https://host:80/a@2x.png#key") == "https://host:80/a@2x.png"
     text = '{"a": "https://me:p@ss@host/a.png?sig=1&b=2#c", "b": "s3:\\/\\/bucket\\/b?k=1"} Why? me@host'
     assert without_signatures(text) == '{"a": "https://host/a.png", "b": "s3:\\/\\/bucket\\/b"} Why? me@host'
+
+
+@pytest.mark.slow
+def test_a_run_resumes_as_urls_come_and_go_and_writes_no_signature(models, server, tmp_path):
+    signed = server.url.replace("//", "//SECRET:SECRET@")
+    rows = [chat("?", "A", image=f"{signed}/{name}?sig=SECRET") for name in server.files]
+    path = write_rows(tmp_path / "rows.jsonl", rows * 3)
+    settings = {"data.train": path, "data.val": path, "data.allow_urls": True, "data.on_error": "skip"}
+    settings |= {"data.num_workers": 0, "data.global_batch_size": 1, "model.generation.max_new_tokens": 2}
+    written = []
+    for steps, failing in [(1, "0.bmp"), (2, "2.bmp")]:
+        server.failures = Counter({failing: 1000})
+        result = run_cli(*fit_arguments(models(), tmp_path / "run", settings | {"trainer.max_steps": steps}))
+        assert result.code == 0, result.err
+        written += [result.out.encode(), result.err.encode()]
+    assert "checkpoints/" in result.out and "Skipping 3 bad row(s) of data.train" in result.out
+    assert 'rows.jsonl:1", "kind": "download failed"' in (tmp_path / "run/skipped.jsonl").read_text()
+    written += [item.read_bytes() for item in (tmp_path / "run").rglob("*") if item.is_file()]
+    assert not any(b"SECRET" in content for content in written)

@@ -4,7 +4,6 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 
 import numpy as np
 import xxhash
@@ -185,9 +184,6 @@ class Dataset:
 
         A stored run gives the input rows that it `held` out. No row with one of the keys `seen` is held out.
         """
-        if isinstance(held, int):
-            migration = import_module("vl_lightning.migrations.held_out")
-            held = migration.first_format_held_out(self, fraction, 1) if held == 1 else None
         seen_keys = np.zeros(0, np.uint64) if seen is None else seen
         held_rows = None if held is None else np.unique(np.asarray(held, np.int64))
 
@@ -247,7 +243,9 @@ class Dataset:
                 self._input_where(row),
                 "row too long",
                 f"it has {longest[row]} tokens{with_samples}, and data.max_length is {max_length}",
-                _SHRINK_MEDIA if self._all_columns["patches"][row] else "Raise data.max_length, or shorten the text.",
+                _SHRINK_MEDIA
+                if self._all_columns["patches"][row]
+                else "Raise data.max_length, or shorten the text. It has no media for data.max_pixels to shrink.",
             )
 
     def _rows_but(self, bad_rows: np.ndarray) -> Iterator[np.ndarray]:

@@ -4,8 +4,6 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-SPLIT_RULE = 2
-
 
 def held_out(columns: np.ndarray, origins: np.ndarray, fraction: float, seen: np.ndarray) -> np.ndarray:
     """A mask of the rows. `seen` masks those that stay in training, with all that share their media."""

@@ -21,11 +21,10 @@ import numpy as np
 from vl_lightning.data import mapped
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.media import download
-from vl_lightning.data.media.identity import stamp_of
 from vl_lightning.data.parallel import in_chunks
 from vl_lightning.data.sample import SampleSource
 from vl_lightning.data.scanning import COLUMNS, ORIGINS, Chunk, Findings, Scanner, problem_of
-from vl_lightning.files import atomic_file, code_digest, digest, file_digest, locked, naming
+from vl_lightning.files import atomic_file, code_digest, digest, file_digest, file_stamp, locked, naming
 from vl_lightning.pack import Problem
 
 __all__ = ["COLUMNS", "Index", "joined", "load_index", "problem_of"]
@@ -64,12 +63,12 @@ def load_index(source: SampleSource, frontend: Frontend, heads: list[str], cache
     if deep or not source.fingerprint:
         return _build(folder, _all_chunks(scanner), None)
     path = folder / f"{digest(code_digest(), source.fingerprint, frontend, heads)}.jsonl"
-    before = stamp_of(str(path))
+    before = file_stamp(str(path))
     with closing(_Record(path, scanner)) as record:
         if index := record.current():  # without the lock, so that ranks need not take turns
             return index
     with locked(path.with_suffix(".lock")), closing(_Record(path, scanner)) as record:
-        if before != stamp_of(str(path)) and (index := record.current()):
+        if before != file_stamp(str(path)) and (index := record.current()):
             return index
         with atomic_file(path) as draft, draft.open("wb") as lines:
             return _build(folder, record.renewed_chunks(), lines)

@@ -11,11 +11,12 @@ import xxhash
 from vl_lightning.data.encoding import ChatSource
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.media.download import Download, download_if_changed
-from vl_lightning.data.media.identity import MediaFile, identify, remembering_in, stamp_of
+from vl_lightning.data.media.identity import MediaFile, identify, remembering_in
 from vl_lightning.data.row import Image, Row, Video
 from vl_lightning.data.sample import Media, Sample, SampleSource
 from vl_lightning.data.urls import is_url
 from vl_lightning.errors import RowError
+from vl_lightning.files import file_stamp
 from vl_lightning.pack import IGNORE, Problem
 
 OPENINGS = tuple(64 << doublings for doublings in range(8))
@@ -111,14 +112,14 @@ class Scanner:
             if sample.row:
                 chunk.findings.notes.update(set(sample.row.notes))
                 chunk.findings.unused.update(sample.row.unused)
-                chunk.stamps |= {path: stamp_of(path) for path in sample.row.paths_tried}
+                chunk.stamps |= {path: file_stamp(path) for path in sample.row.paths_tried}
         chunk.origins = np.array(origins, ORIGINS)
         return chunk
 
     def is_current(self, chunk: Chunk) -> bool:
         """Whether no media file has changed, and no bad row has been repaired."""
         return (
-            all(stamp_of(path) == stamp for path, stamp in chunk.stamps.items())
+            all(file_stamp(path) == stamp for path, stamp in chunk.stamps.items())
             and all(self._sample(number) == problem for number, problem in chunk.findings.problems.items())
             and self._downloads_are_current(chunk)
         )

@@ -13,7 +13,7 @@ import xxhash
 
 from vl_lightning.data.media.access import open_source, unreadable
 from vl_lightning.data.media.download import Download
-from vl_lightning.files import digest
+from vl_lightning.files import digest, file_stamp
 
 _WORTH_REMEMBERING = 256 << 10  # a smaller file is read about as fast as a note on it
 _BLOCK_BYTES = 1 << 20
@@ -52,26 +52,14 @@ def identify(source: str | bytes) -> MediaFile:
             return MediaFile(content, url=source.url, stamp=source.etag)
         return MediaFile(content)
     try:
+        stamp = file_stamp(source)
         status = os.stat(source)
-        stamp = _stamp(status)
         _let_the_clock_tick(status)
         is_large = status.st_size >= _WORTH_REMEMBERING
         content = _remembered(source, stamp, _store.get()) if is_large else _read_digest(source)
     except (OSError, ValueError) as error:
         raise unreadable(source, error) from None
     return MediaFile(content, path=source, size=status.st_size, stamp=stamp)
-
-
-def stamp_of(path: str) -> str:
-    """Changes when the file does, also at the same size and modification time. Empty if there is no file."""
-    try:
-        return _stamp(os.stat(path))
-    except (OSError, ValueError):
-        return ""
-
-
-def _stamp(status: os.stat_result) -> str:
-    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
 
 
 def _let_the_clock_tick(status: os.stat_result) -> None:

@@ -9,12 +9,12 @@ from PIL.ExifTags import Base
 
 from vl_lightning.data.media import tiff
 from vl_lightning.data.media.access import fetched, name_of, open_source
-from vl_lightning.data.media.identity import stamp_of
 from vl_lightning.data.media.image_files import open_image
 from vl_lightning.data.media.pages import HEAD_BYTES, Form, Page, PageInfo, form_of, no_such_page
 from vl_lightning.data.media.tones import to_rgb
 from vl_lightning.data.row import Image
 from vl_lightning.errors import RowError
+from vl_lightning.files import file_stamp
 
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "GIF": b"\x00;"}
 
@@ -61,7 +61,7 @@ def document_form(source: str | bytes) -> Form | None:
 
 
 def list_pages(source: str | bytes, form: Form) -> list[PageInfo]:
-    return _listed_once(source, form, stamp_of(source) if isinstance(source, str) else "")
+    return _listed_once(source, form, file_stamp(source) if isinstance(source, str) else "")
 
 
 @functools.lru_cache(maxsize=2)  # each page of a row asks

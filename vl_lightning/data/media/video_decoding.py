@@ -13,10 +13,10 @@ from av.container import InputContainer
 
 from vl_lightning.data import limits
 from vl_lightning.data.media.access import fetched, name_of
-from vl_lightning.data.media.identity import stamp_of
 from vl_lightning.data.media.video_files import damaged, open_video
 from vl_lightning.data.media.video_frames import Display, display_of
 from vl_lightning.data.media.video_info import VideoInfo
+from vl_lightning.files import file_stamp
 
 _SEEK_GAIN = 8  # Frames that a seek must save.
 _JOINABLE = ("mpegts", "mpeg", "flv")  # Their files can be laid end to end.
@@ -111,7 +111,7 @@ def _frames(packets: Iterator[av.Packet], stream: av.VideoStream, wanted: set[in
 
 
 def _timeline(source: str | bytes) -> _Timeline:
-    stamp = stamp_of(source) if isinstance(source, str) else ""
+    stamp = file_stamp(source) if isinstance(source, str) else ""
     return _scan_once(source, stamp) if stamp else _scan(source)
 
 
