@@ -21,7 +21,7 @@ from short_runs import during_step, fit_arguments, outcome, saved_steps
 from vl_lightning import Checkpointer, UserError, VLModule
 from vl_lightning.checkpoint import format as checkpoint_format
 from vl_lightning.checkpoint.format import read_checkpoint, write_checkpoint
-from vl_lightning.files import atomic_folder
+from vl_lightning.run_folder import RunFolder
 from vl_lightning.tuning.loading import skeleton
 
 pytestmark = pytest.mark.slow
@@ -168,8 +168,8 @@ def test_a_missing_trainable_tensor_is_an_error(run, models, mixed):
 
 def test_a_newer_format_is_refused_and_not_passed_over(run):
     path = run / "checkpoints/step-000002/state.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(UserError, match="format version 2; this release reads up to 1"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(UserError, match="format version 3; this release reads up to 2"):
         Checkpointer.newest(run)
 
 
@@ -179,13 +179,13 @@ def test_a_pickled_checkpoint_is_not_opened(models, mixed, tmp_path):
         fit(models(), mixed[0], tmp_path, ckpt_path=tmp_path / "old.ckpt")
 
 
-def test_a_folder_replaces_a_file_or_link_again_and_again(tmp_path):
-    (tmp_path / "target").mkdir()
-    (tmp_path / "last").symlink_to("target")
-    for text in "ab":
-        with atomic_folder(tmp_path / "last") as draft:
-            (draft / "file").write_text(text)
-    assert sorted(os.listdir(tmp_path)) == ["last", "target"] and (tmp_path / "last/file").read_text() == "b"
+def test_a_checkpoint_replaces_the_link_to_one_again_and_again(run):
+    last = run / "checkpoints/last.ckpt"
+    last.symlink_to("step-000001")
+    for _ in "12":
+        write_checkpoint(last, read_checkpoint(run / "checkpoints/step-000002"))
+    assert sorted(os.listdir(last.parent)) == ["last.ckpt", "step-000001", "step-000002"]
+    assert read_checkpoint(last).state["step"] == 2 and read_checkpoint(last.with_name("step-000001")).state["step"] == 1
 
 
 def mutated(content, chance):
@@ -227,7 +227,7 @@ def test_a_changed_adapter_is_used_or_gives_our_error(run, name):
             with suppress(UserError):
                 tuning = VLModule(folder).tuning
                 tuning.targets.apply(skeleton(tuning.spec))
-                tuning.description({}, 0, {})
+                tuning.description(RunFolder(run), {})
         except Exception as error:
             before, after = json.loads(content), json.loads(changed)
             escaped.append(({key: after.get(key) for key in before if before[key] != after.get(key)}, repr(error)))

@@ -78,9 +78,9 @@ def test_export_takes_the_best_checkpoint(models, mixed, tmp_path):
     settings = {"data.train": mixed[0], "data.val": mixed[0], "trainer.val_check_interval": 2}
     settings |= {"checkpoint.monitor": "val/loss", "checkpoint.mode": "max"}  # so that the first is the best
     assert run_cli(*fit_arguments(models(), tmp_path / "run", settings)).code == 0
-    assert "best checkpoint: step-000002" in run_cli("export", tmp_path / "run", tmp_path / "out").out
+    assert "adapter (step 2)" in run_cli("export", tmp_path / "run", tmp_path / "out").out
     assert distance(weights(tmp_path / "out"), weights(tmp_path / "run/checkpoints/step-000002")) == 0
-    assert distance(weights(tmp_path / "out"), weights(tmp_path / "run/adapter")) > 0.01
+    assert distance(weights(tmp_path / "out"), weights(tmp_path / "run/checkpoints/step-000006")) > 0.01
     assert json.loads((tmp_path / "out/vl_lightning.json").read_text())["step"] == 2
 
 

@@ -115,7 +115,7 @@ def test_ranks_that_see_different_checkpoints_stop(finished, tmp_path):
     (tmp_path / "1").mkdir()
     command = arguments("run", {"trainer.max_steps": 9})
     for rank in run_ranks(*command, prepare=lambda: os.chdir(tmp_path / os.environ["RANK"])):
-        assert rank.code == 1 and "different steps: [0, 6]" in rank.err
+        assert rank.code == 1 and "folder of rank 1 is not rank 0's" in rank.err
 
 
 def test_signals_to_the_group_finish_the_step_and_save(models, tmp_path, unbroken):

@@ -155,10 +155,12 @@ def test_best_patience_and_plateau_survive_a_resume(train, mixed, tmp_path):
 def test_the_best_is_kept_by_any_metric(train, mixed, tmp_path, metric, pick):
     checkpointer = Checkpointer({"every_n_steps": 1, "keep": 1, "monitor": metric})
     train("run", checkpointer, UNSTEADY, {"val": mixed[0]}, val_check_interval=1)
-    best = int(pick(history(tmp_path / "run"), key=lambda line: line[metric])["step"])
+    lines = history(tmp_path / "run")
+    tied = [line for line in lines if line[metric] == pick(line[metric] for line in lines)]
+    best = int(min(tied, key=lambda line: line["val/loss"])["step"])
     assert saved_steps(tmp_path / "run") == sorted({best, 7})
     assert Checkpointer.best_in(tmp_path / "run").name == f"step-{best:06d}"
-    assert json.loads((tmp_path / "run/adapter/vl_lightning.json").read_text())["step"] == 7
+    assert json.loads((tmp_path / "run/adapter/vl_lightning.json").read_text())["step"] == best
 
 
 def test_a_best_checkpoint_that_is_gone_is_replaced(train, mixed, tmp_path, capsys):

@@ -85,7 +85,7 @@ class ResultWriter(Callback):
         # Without LoRA there is no PEFT adapter, so the result is a whole model.
         merge = tuning.targets.lora is None and not tuning.spec.random_weights
         try:
-            with workspace(folder.path / "weights") as scratch, recorded_folder(folder.result) as draft:
+            with recorded_folder(folder.result) as draft, workspace(folder.result) as scratch:
                 if checkpoint:
                     read_state(checkpoint)  # it may be old, and is not to be passed on damaged
                 else:
