@@ -50,8 +50,10 @@ def sharding_of(strategy: str | Namespace) -> tuple[int, bool]:
     if "fsdp" in name:
         return 3, False
     if isinstance(strategy, str):
+        if not name.startswith("deepspeed"):
+            return 0, False
         stage = re.search(r"stage_(\d)", name)
-        return int(stage[1]) if stage else 2 * name.startswith("deepspeed"), "offload" in name
+        return int(stage[1]) if stage else 2, "offload" in name
     if "zero" not in name:
         return 0, False
     given = strategy.init_args

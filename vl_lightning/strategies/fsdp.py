@@ -2,9 +2,9 @@
 
 import inspect
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
@@ -72,8 +72,7 @@ class _FSDPPlacement(Placement):
         plan = {name.rpartition(".")[0] + ".*": style for name, style in plan.items()}
         sharding = DistributedConfig(fsdp_size=self.strategy.world_size, fsdp_plan=plan)
         device = self.strategy.root_device
-        # transformers binds the GPU of this number. SLURM sets none, and with devices=[2, 3] it is not the GPU's.
-        with patch.dict(os.environ, LOCAL_RANK=str(device.index or 0)):
+        with _as_local_rank(device.index or 0):
             loaded = load_base(spec, dtype, device, None, distributed_config=sharding)
         for name, _ in list(model.named_parameters()):
             shard = loaded.get_parameter(name)
@@ -121,7 +120,8 @@ class _FSDPPlacement(Placement):
             register_fsdp_forward_method(module, step)
 
     def share(self, tensor: Tensor) -> Tensor:
-        return own.to_local() if isinstance(own := tensor.detach(), DTensor) else own
+        tensor = tensor.detach()
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
     def gather(self, tensor: Tensor) -> Tensor:
         tensor = self._shards.get(tensor, tensor).detach()
@@ -135,3 +135,17 @@ class _FSDPPlacement(Placement):
         if not isinstance(parameter, DTensor) or value.shape != parameter.shape:
             return value
         return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+@contextmanager
+def _as_local_rank(gpu: int) -> Iterator[None]:
+    """transformers binds the GPU of this number. SLURM sets none, and with devices=[2, 3] it is not the GPU's."""
+    before = os.environ.get("LOCAL_RANK")
+    os.environ["LOCAL_RANK"] = str(gpu)
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["LOCAL_RANK"]
+        else:
+            os.environ["LOCAL_RANK"] = before

@@ -116,7 +116,8 @@ class ZeroPlacement(Placement):
         return state
 
     def scatter_states(self, states: dict[nn.Parameter, dict[str, Any]], weights: dict[nn.Parameter, Tensor]) -> None:
-        inner, first = self._optimizer.optimizer, next(iter(states.values()), {})
+        inner = self._optimizer.optimizer
+        first = next(iter(states.values()), {})
         per_value = [key for key, value in first.items() if isinstance(value, Tensor) and value.ndim]
         for flat in self._flat_groups():  # state exists only after a step, so it is made here
             for key, value in first.items():
@@ -156,7 +157,9 @@ class ZeroPlacement(Placement):
     def restore_loss_scale(self, scale: float, good_steps: int) -> None:
         scaler = self._optimizer.loss_scaler
         if self._optimizer.dynamic_loss_scale:
-            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = scale, good_steps, -1
+            scaler.cur_scale = scale
+            scaler.cur_iter = good_steps
+            scaler.last_overflow_iter = -1
 
     @property
     def _optimizer(self) -> Any:
