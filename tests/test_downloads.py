@@ -2,7 +2,6 @@
 
 import json
 import socket
-from pathlib import Path
 
 import datasets
 import pytest
@@ -79,24 +78,25 @@ def test_without_a_network_the_cache_serves_what_it_has(hub, monkeypatch):
         model_folder("me/other", "key")
 
 
+@pytest.mark.slow
 def test_a_datasets_revision_is_pinned_also_when_the_cache_answers(hub, tmp_path, monkeypatch):
-    older, newer = "a" * 40, "b" * 40
-    for commit in (older, newer):
-        datasets.Dataset.from_list([{"commit": commit}]).save_to_disk(tmp_path / commit)
-    reference = Path(constants.HF_HUB_CACHE) / "datasets--me--rows/refs/v1"
-    reference.parent.mkdir(parents=True)
-    reference.write_text(older)
-
-    def online(path, name, split, revision=newer):
-        return datasets.load_from_disk(tmp_path / {"v1": older}.get(revision, revision))
+    settings = {"HF_ENDPOINT": hub.url, "HF_DATASETS_CACHE": tmp_path / "hf", "HF_UPDATE_DOWNLOAD_COUNTS": False}
+    settings |= {"HF_HUB_OFFLINE": False, "USE_PARQUET_EXPORT": False}
+    for name, value in settings.items():
+        monkeypatch.setattr(datasets.config, name, value)
 
     def loaded(revision):
-        [table] = open_hub(Source("me/rows", split="train", revision=revision), "train", tmp_path)
-        return table.record(0)["commit"]
+        [table] = open_hub(Source("me/rows", revision=revision), "train", tmp_path)
+        return table.record(0)["text"]
 
-    monkeypatch.setattr(datasets, "load_dataset", online)
-    assert [loaded(revision) for revision in (None, "v1", older)] == [newer, older, older]
-    monkeypatch.setattr(datasets, "load_dataset", lambda path, name, split, revision: online(path, name, split))
-    for revision in ("v1", older, "never-seen"):
-        with pytest.raises(UserError, match=f"did not give revision {revision} of me/rows"):
-            loaded(revision)
+    for revision in ("v1", "v2"):
+        hub.repos["me/rows"] = {"train.jsonl": json.dumps({"text": revision}).encode(), "README.md": b"Rows"}
+        assert loaded(revision) == revision
+        assert any(f"/resolve/{revision}/" in path for _, path in hub.requests)
+    with pytest.raises(UserError, match="me/rows has no branch, tag or commit 'missing'"):
+        loaded("missing")
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    assert loaded("v2") == "v2"
+    with pytest.raises(UserError, match="did not give revision v1 of me/rows"):
+        loaded("v1")

@@ -103,6 +103,13 @@ def test_a_file_is_held_under_any_of_its_names(tmp_path):
     assert os.listdir(tmp_path) == ["link"]
 
 
+def test_a_users_file_with_the_locks_name_keeps_its_content(tmp_path):
+    (tmp_path / ".lock").write_text("mine")
+    with exclusive(tmp_path):
+        pass
+    assert (tmp_path / ".lock").read_text() == "mine"
+
+
 def test_only_the_locks_own_errors_are_reworded(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="Cannot write to .*file/run"):

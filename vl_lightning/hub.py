@@ -11,7 +11,6 @@ from huggingface_hub import errors, snapshot_download
 
 from vl_lightning.errors import UserError, require
 from vl_lightning.files import read_json
-from vl_lightning.run_folder import DESCRIPTION
 
 Result = TypeVar("Result")
 
@@ -32,8 +31,9 @@ def model_folder(name: str, key: str, weights: bool = False, revision: str | Non
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve()
-    is_hub_id = name.count("/") == 1 and name[0] not in "./~" and not path.parent.is_dir()
-    require(is_hub_id, f"{key}: there is no folder {name!r}. Give a model's folder or a Hub id such as Qwen/<name>.")
+    require(
+        is_hub_id(name), f"{key}: there is no folder {name!r}. Give a model's folder or a Hub id such as Qwen/<name>."
+    )
     try:
         folder = _download(name, revision, _SMALL_FILES, ["*/*"])
         if weights:
@@ -43,6 +43,10 @@ def model_folder(name: str, key: str, weights: bool = False, revision: str | Non
     except Exception as error:  # the client raises its HTTP library's errors beside its own
         raise UserError(f"{key}: {name!r} is no folder here. {explain(error, name, revision)}") from error
     return folder
+
+
+def is_hub_id(name: str) -> bool:
+    return name.count("/") == 1 and name[0] not in "./~" and not Path(name).parent.is_dir()
 
 
 def _download(name: str, revision: str | None, wanted: list[str], unwanted: list[str]) -> Path:
@@ -63,7 +67,7 @@ def _weight_patterns(folder: Path) -> list[str]:
 
 
 def _has_first_stage(folder: Path) -> bool:
-    description = folder / DESCRIPTION
+    description = folder / "vl_lightning.json"
     return description.is_file() and read_json(description).get("base_nearby") == FIRST_STAGE
 
 

@@ -9,7 +9,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants, hf_api
@@ -17,6 +17,7 @@ from huggingface_hub import constants, hf_api
 USER = "tester"
 REPO = r"(?P<repo>[^/]+/[^/]+)"
 NOT_FOUND = (404, {"error": "Not found"}, {"X-Error-Code": "RepoNotFound"})
+NO_ENTRY = (404, {"error": "No such file"}, {"X-Error-Code": "EntryNotFound"})
 
 
 class StandIn:
@@ -30,9 +31,9 @@ class StandIn:
         self.gated = set()  # ids whose files are listed, and not given
         self.unknown_revisions = {"missing"}
         self.commits = []  # (id, the paths that it changed)
-        self.sent = b""  # all that the client has sent
-        self.open = threading.Event()  # clear it to hold all requests back
-        self.open.set()
+        self.uploaded = []  # (path, bytes) of every file that was ever committed
+        self.held = None  # a regex: requests to such paths hang, and then fail
+        self.closed = threading.Event()
         self._blobs = {}
 
     def serve(self, repo_id, folder):
@@ -41,9 +42,10 @@ class StandIn:
         self.repos[repo_id] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
     def answer(self, method, path, body):
-        self.open.wait()
+        if self.held and re.search(self.held, path):
+            self.closed.wait()
+            return 503, {}, {}
         self.requests.append((method, path))
-        self.sent += body
         for fault in self.faults:
             if re.search(fault[0], path):
                 self.faults.remove(fault)
@@ -52,6 +54,7 @@ class StandIn:
             return 404, {"error": "No such revision"}, {"X-Error-Code": "RevisionNotFound"}
         if self.refuse and re.search(self.refuse, path):
             return 403, {"error": "Refused\nby the stand-in"}, {}
+        path = re.sub("^/datasets/", "/", path.replace("/api/datasets/", "/api/models/"))
         routes = {
             "/api/repos/create": self._create,
             "/api/validate-yaml": lambda body: (200, {}, {}),
@@ -59,6 +62,8 @@ class StandIn:
             f"/api/models/{REPO}/commit/[^/]+": self._commit,
             f"/api/models/{REPO}/auth-check/write": lambda body, repo: (200, {}, {}),
             f"/api/models/{REPO}/tree/[^/]+": self._tree,
+            f"/api/models/{REPO}/tree/[^/]+/.+": lambda body, repo: NO_ENTRY,
+            f"/api/models/{REPO}/paths-info/[^/]+": self._paths,
             f"/api/models/{REPO}(/revision/[^/]+)?": self._info,
             rf"/{REPO}\.git/info/lfs/objects/batch": self._batch,
             f"/{REPO}/resolve/[^/]+/(?P<name>.+)": self._file,
@@ -108,13 +113,10 @@ class StandIn:
                 self.repos[repo][value["path"]] = base64.b64decode(value["content"])
             elif line["key"] == "lfsFile":
                 self.repos[repo][value["path"]] = self._blobs[value["oid"]]
-            elif line["key"] == "deletedFolder":
-                inside = value["path"].rstrip("/") + "/"
-                self.repos[repo] = {
-                    name: data for name, data in self.repos[repo].items() if not name.startswith(inside)
-                }
             elif line["key"] == "deletedFile":
                 del self.repos[repo][value["path"]]
+                continue
+            self.uploaded.append((value["path"], self.repos[repo][value["path"]]))
         sha = self._sha(repo).hexdigest()
         return 200, {"commitUrl": f"{self.url}/{repo}/commit/{sha}", "commitOid": sha}, {}
 
@@ -125,6 +127,10 @@ class StandIn:
 
     def _tree(self, body, repo):
         return 200, [_entry(name, data) for name, data in self.repos[repo].items()], {}
+
+    def _paths(self, body, repo):
+        asked = parse_qs(body.decode()).get("paths", [])
+        return 200, [_entry(name, data) for name, data in self.repos[repo].items() if name in asked], {}
 
     def _file(self, body, repo, name):
         headers = {"X-Repo-Commit": self._sha(repo).hexdigest()}
@@ -190,5 +196,5 @@ def hub_stand_in():
         try:
             yield hub
         finally:
-            hub.open.set()
+            hub.closed.set()
             server.shutdown()

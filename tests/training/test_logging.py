@@ -1,4 +1,4 @@
-"""What a run logs and uploads, and that a resume leaves it whole."""
+"""What a run logs, and that a resume leaves it whole."""
 
 import json
 import signal
@@ -7,20 +7,21 @@ import time
 import psutil
 import pytest
 import torch
-from chats import stock_inputs, stock_loss, stock_model, write_rows
+from chats import chat, stock_inputs, stock_loss, stock_model, write_rows
 from commands import run_cli
-from hub_stand_in import hub_stand_in
 from lightning.pytorch import Callback
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from runs import fit, history, trainer
-from short_runs import during_step, fit_arguments, saved_steps, signal_in_step
+from short_runs import during_step, fit_arguments, signal_in_step
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoProcessor
 
-from vl_lightning import Checkpointer, cli
+from vl_lightning import UserError, cli
 from vl_lightning.batching.loader import BatchMaker
+from vl_lightning.run_folder import RunFolder
 from vl_lightning.training.history import History
 
+OFFLINE_WANDB = {"class_path": "lightning.pytorch.loggers.WandbLogger", "init_args": {"offline": True}}
 VALIDATED = {"data.val": "synthetic", "trainer.val_check_interval": 1, "checkpoint.every_n_steps": 3}
 
 
@@ -61,8 +62,18 @@ def test_progress_shows_each_steps_own_loss(models, tmp_path):
         assert out.count(f"step {step}/2  loss {line['train/loss']:.4f}") == 1
 
 
+def wandb_environment(folder):
+    return {f"WANDB_{name}_DIR": folder for name in ("CONFIG", "CACHE", "DATA")} | {"WANDB_ERROR_REPORTING": "false"}
+
+
 def wandb_lines(folder):
-    """The history records of an offline run's parts, in order."""
+    for record in wandb_records(folder):
+        if items := record.history.item:
+            yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+
+
+def wandb_records(folder):
+    """Of an offline run's parts, in order."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
@@ -74,9 +85,8 @@ def wandb_lines(folder):
             size, kind = int.from_bytes(data[place + 4 : place + 6], "little"), data[place + 6]
             piece, place = piece + data[place + 7 : place + 7 + size], place + 7 + size
             if kind in (1, 4):
-                items, piece = Record.FromString(piece).history.item, b""
-                if items:
-                    yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+                yield Record.FromString(piece)
+                piece = b""
 
 
 @pytest.mark.slow
@@ -107,11 +117,10 @@ def test_wandb_gets_each_step_once_in_one_run(models, tmp_path):
 
         return prepare
 
-    logger = {"class_path": "lightning.pytorch.loggers.WandbLogger", "init_args": {"offline": True}}
     arguments = fit_arguments(
-        models(), tmp_path / "run", VALIDATED | {"trainer.logger": logger, "trainer.max_steps": 9}
+        models(), tmp_path / "run", VALIDATED | {"trainer.logger": OFFLINE_WANDB, "trainer.max_steps": 9}
     )
-    env = {f"WANDB_{name}_DIR": tmp_path for name in ("CONFIG", "CACHE", "DATA")} | {"WANDB_ERROR_REPORTING": "false"}
+    env = wandb_environment(tmp_path)
     for step in (6, 5, 8):  # the second attempt does not get as far as the first
         assert "ZeroDivisionError" in run_cli(*arguments, env=env, prepare=crash_in(step)).err
     assert len({path.name for path in tmp_path.glob("run/wandb/offline-run-*/*.wandb")}) == 1
@@ -120,10 +129,40 @@ def test_wandb_gets_each_step_once_in_one_run(models, tmp_path):
         assert sent == [(line["step"], line[name]) for line in history(tmp_path / "run")] and len(sent) == 7
 
 
+@pytest.mark.slow
+def test_test_logs_to_the_trainings_wandb_run_and_no_row_goes_along(models, tmp_path):
+    wandb = pytest.importorskip("wandb")
+
+    def finish_at_the_end():
+        """A forked command runs no exit handlers."""
+        run = cli.training.run
+        cli.training.run = lambda *arguments: run(*arguments) or wandb.finish()
+
+    rows = write_rows(tmp_path / "rows.jsonl", [chat("Private question?", "Yes")])
+    settings = {"data.test": rows, "model.metrics": ["exact_match"], "model.generation.max_new_tokens": 2}
+    settings |= {"trainer.logger": OFFLINE_WANDB, "trainer.max_steps": 1}
+    for command in ("fit", "test"):
+        arguments = fit_arguments(models(), tmp_path / "run", settings, command)
+        result = run_cli(*arguments, env=wandb_environment(tmp_path), prepare=finish_at_the_end)
+        assert result.code == 0, result.err
+    assert len({path.name for path in tmp_path.glob("run/wandb/offline-run-*/*.wandb")}) == 1
+    assert {"train/loss", "test/exact_match"} < {name for line in wandb_lines(tmp_path / "run") for name in line}
+    sent = "".join(map(str, wandb_records(tmp_path / "run")))
+    assert "Private question" in result.out and "Private question" not in sent
+
+
+@pytest.mark.parametrize("log_model", [True, "all"])
+def test_wandbs_log_model_is_refused(log_model, models, tmp_path, monkeypatch):
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    with pytest.raises(UserError, match="log_model .* cannot upload a result"):
+        fit(models(), "synthetic", tmp_path, logger=WandbLogger(save_dir=tmp_path, log_model=log_model))
+
+
 def test_a_validation_that_the_kill_cut_off_is_still_sent(tmp_path):
     def attempt(resumed_at, *entries):
         logger = CSVLogger(tmp_path)
-        log = History(trainer(tmp_path, logger=logger))
+        log = History(trainer(tmp_path, logger=logger), RunFolder(tmp_path))
         log.rewind(resumed_at)
         for step, name in entries:
             log.log(step, {name: step}, to_loggers=True)
@@ -135,47 +174,9 @@ def test_a_validation_that_the_kill_cut_off_is_still_sent(tmp_path):
 
 
 def test_scoring_a_live_run_does_not_garble_its_history(tmp_path):
-    live = History(trainer(tmp_path))
+    live = History(trainer(tmp_path), RunFolder(tmp_path))
     live.log(1, {"a": 1}, False)
-    History(trainer(tmp_path)).log(1, {"test": 5}, False)
+    History(trainer(tmp_path), RunFolder(tmp_path)).log(1, {"test": 5}, False)
     live.log(1, {"a": 2}, False)
     live.log(2, {"a": 3}, False)
     assert history(tmp_path) == [{"step": 1, "a": 2, "test": 5}, {"step": 2, "a": 3}]
-
-
-def pushing(models, root, hub):
-    data = {"global_batch_size": 2, "synthetic": {"count": 6, "length": 40}}
-    checkpointer = Checkpointer({"every_n_steps": 1, "keep": 1}, hub)
-    fit(models(), "synthetic", root, data=data, max_steps=2, callbacks=[checkpointer])
-
-
-@pytest.mark.parametrize("checkpoints", [False, True])
-def test_the_result_and_the_checkpoints_are_pushed(models, tmp_path, checkpoints):
-    with hub_stand_in() as hub:
-        pushing(models, tmp_path, {"repo_id": "tester/run", "checkpoints": checkpoints})
-    pushed = hub.repos["tester/run"]
-    assert hub.private["tester/run"]
-    assert all(pushed[path.name] == path.read_bytes() for path in (tmp_path / "adapter").iterdir())
-    states = ["checkpoints/step-000002/state.json"]  # the first is pruned there as it is here
-    assert sorted(name for name in pushed if name.endswith("state.json")) == states * checkpoints
-
-
-def test_a_failed_upload_does_not_stop_training(models, tmp_path, caplog, capsys):
-    with hub_stand_in() as hub:
-        hub.refuse = "commit"
-        pushing(models, tmp_path, {"repo_id": "tester/run", "checkpoints": True})
-    assert caplog.text.count("Could not upload") == 4 and "Pushed" not in capsys.readouterr().out
-    assert saved_steps(tmp_path) == [2] and (tmp_path / "adapter/adapter_config.json").is_file()
-
-
-def test_a_signal_does_not_wait_for_a_stuck_upload_and_the_resume_repeats_it(models, tmp_path):
-    settings = {"hub.repo_id": "tester/run", "hub.checkpoints": True, "checkpoint.every_n_steps": None}
-    arguments = fit_arguments(models(), tmp_path, settings)
-    with hub_stand_in() as hub:
-        hub.open.clear()
-        assert run_cli(*arguments, prepare=signal_in_step(3, signal.SIGTERM)).code == 128 + signal.SIGTERM
-        assert not hub.repos
-        hub.open.set()
-        assert "Pushed it to tester/run" in run_cli(*arguments).out
-    assert {f"checkpoints/step-00000{step}/state.json" for step in (3, 6)} < set(hub.repos["tester/run"])
-    assert not any(tmp_path.glob("checkpoints/.*"))

@@ -15,14 +15,15 @@ from vl_lightning.errors import UserError, did_you_mean
 
 _COMMANDS = {
     "fit": ("training", "Train. The same command in the same folder resumes."),
+    "continue": ("training", "Train on from a run's result in a new folder, as on more data."),
     "validate": ("training", "Score the model on data.val."),
     "test": ("training", "Score the model on data.test."),
-    "predict": ("training", "Answer the rows of data.predict, into predictions.jsonl."),
+    "predict": ("training", "Answer the rows of data.predict, into predictions.jsonl. The same command resumes."),
     "check": ("data", "Find every problem in the data, without the model's weights."),
     "preset": ("data", "Write a source as pre-tokenized safetensors."),
     "export": ("outputs", "Turn an adapter or checkpoint into a folder to serve; --merge gives a whole model."),
     "report": ("outputs", "Write report.html for a live or finished run, or a comparison of several."),
-    "ask": ("outputs", "Answer a question about an image or video."),
+    "ask": ("outputs", "Ask about an image or video: your question, or the run's own prompt."),
     "recipes": ("recipes", "List the configs and job scripts that come with the package, or print one."),
     "selftest": ("selftest", "Check every fast path on this machine against stock transformers + PEFT."),
 }
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if command in ("-h", "--help", "--version"):
         print(__version__ if command == "--version" else _USAGE)
         return
-    if command == "fit":
+    if command in ("fit", "continue", "predict"):
         signals.defer(signal.SIGUSR1)  # by default it kills, and it may come while libraries load
     try:
         if command not in _COMMANDS:

@@ -1,4 +1,4 @@
-"""The model card of a result."""
+"""The model card of a result. It is made to be uploaded, so it holds public facts only."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
+from vl_lightning.export.public_facts import public_metrics, public_settings
 from vl_lightning.tuning.adapter import Adapter
 
 _LOAD_MERGED = """\
@@ -31,18 +32,20 @@ def write_card(folder: Path, adapter: Adapter, base: str, merged: bool) -> None:
         base_model_relation=None if is_local else "adapter" if is_lora and not merged else "finetune",
         library_name="transformers" if merged else "peft" if is_lora else None,
         pipeline_tag="image-text-to-text",
-        tags=["vl-lightning", *["lora"] * is_lora],
+        tags=["vl-lightning", "lora"] if is_lora else ["vl-lightning"],
     )
-    name = _plain(Path(base).name if is_local else base)
+    name = "a local model" if is_local else _plain(base)
     kind = "A whole model, fine-tuned from" if merged else "A LoRA adapter for" if is_lora else "Trained tensors for"
     steps = f" It was trained for {description.step} steps with vl_lightning." if description.step else ""
-    parts = [f"# Fine-tuned {name}", f"{kind} {name}.{steps}"]
+    parts = ["# Fine-tuned model" if is_local else f"# Fine-tuned {name}", f"{kind} {name}.{steps}"]
     parts += ["## Use", "`folder` is this folder or its Hub id."]
     parts.append(_fenced(_LOAD_MERGED if merged else _LOAD_ADAPTER, "python"))
+    if is_local and not merged:
+        parts.append("Unless this comes with a folder `base`, also give the base model, as `base=`.")
     if description.heads:
         parts.append("The task heads are in `heads.safetensors`. Only `vl_lightning.load` reads them.")
-    if description.metrics:
-        rows = [f"| {_plain(key)} | {_number(value)} |" for key, value in sorted(description.metrics.items())]
+    if metrics := public_metrics(description):
+        rows = [f"| {_plain(key)} | {_number(value)} |" for key, value in sorted(metrics.items())]
         parts += ["## Metrics", "\n".join(["| Metric | Value |", "|---|---|", *rows])]
     if settings := _settings(adapter):
         parts += ["## Settings", _fenced(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), "yaml")]
@@ -50,16 +53,17 @@ def write_card(folder: Path, adapter: Adapter, base: str, merged: bool) -> None:
 
 
 def _settings(adapter: Adapter) -> dict[str, Any]:
-    description, config = adapter.description, adapter.peft_config or {}
+    description = adapter.description
+    config = adapter.peft_config or {}
     keys = ("r", "lora_alpha", "lora_dropout", "bias", "use_dora", "use_rslora", "target_modules", "modules_to_save")
     settings = {
         "lora": {key: config[key] for key in keys if config.get(key)},
         "quantization": description.quantization,
         "new_tokens": list(description.new_tokens),
-        "heads": description.heads,
-        "preprocessing": description.preprocessing,
+        "heads": list(description.heads),
+        "preprocessing": {key: value for key, value in description.preprocessing.items() if key != "processor_path"},
     }
-    return {key: value for key, value in (settings | description.settings).items() if value}
+    return {key: value for key, value in (settings | public_settings(description.settings)).items() if value}
 
 
 def _number(value: Any) -> str:

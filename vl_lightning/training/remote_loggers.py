@@ -18,6 +18,5 @@ def guard_loggers(trainer: Trainer) -> None:
             "W&B's log_model takes Lightning's single checkpoint files, and cannot upload a result. Remove it, and "
             "set hub.repo_id to upload to the Hugging Face Hub.",
         )
-        # The console shows rows and answers, and the metadata hold the whole command line.
-        settings = {"console": os.environ.get("WANDB_CONSOLE", "off"), "x_disable_meta": True}
+        settings = {"console": os.environ.get("WANDB_CONSOLE", "off")}  # the console shows rows and answers
         logger._wandb_init.setdefault("settings", settings)

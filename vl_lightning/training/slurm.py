@@ -7,7 +7,8 @@ import subprocess
 from pathlib import Path
 
 from vl_lightning.errors import UserError, require
-from vl_lightning.files import read_json, write_json
+from vl_lightning.files import read_json
+from vl_lightning.record import Record
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script and salloc's shell, which srun did not start
 _SHELL_NAMES = ("bash", "interactive")
@@ -114,14 +115,13 @@ def task_folder(root: Path, trains: bool) -> Path:
     return folder if trains or folder.is_dir() else root
 
 
-def requeue(folder: Path | None = None, progress: int = 0) -> str:
+def requeue(folder: Path, progress: int) -> str:
     """`progress` counts the steps or rows that are saved in `folder`. Returns what happened, for the log."""
     env = os.environ
     job = env["SLURM_JOB_ID"]
     if "SLURM_ARRAY_JOB_ID" in env:
         job = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
-    if folder:
-        _require_progress(folder / _REQUEUES, job, progress)
+    _require_progress(folder / _REQUEUES, job, progress)
     # SLURM answers with SIGTERM to the whole job, which must not end scontrol before it has reported.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
@@ -134,15 +134,16 @@ def requeue(folder: Path | None = None, progress: int = 0) -> str:
     return f"Requeued job {job}."
 
 
-def _require_progress(record: Path, job: str, progress: int) -> None:
+def _require_progress(path: Path, job: str, progress: int) -> None:
     """One start that gets nowhere may be bad luck, such as an early preemption."""
     place = {"job": job, "progress": progress}
-    last = read_json(record) if record.is_file() else {}
+    record = Record(path.parent)
+    last = read_json(path) if record.owns(path) else {}
     requeues = last["requeues"] + 1 if last.get("place") == place else 1
     if requeues > _REQUEUES_IN_ONE_PLACE:
-        record.unlink()
+        record.remove(path)
         raise UserError(
             f"Job {job} is not requeued: its last {_REQUEUES_IN_ONE_PLACE} starts saved no progress before SIGUSR1 "
             "came. Raise `#SBATCH --time`, or lower the seconds in `#SBATCH --signal`, and submit it again to resume."
         )
-    write_json(record, {"place": place, "requeues": requeues})
+    record.write_json(path, {"place": place, "requeues": requeues})
