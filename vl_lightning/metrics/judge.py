@@ -34,7 +34,7 @@ class Judge:
     """Asks a model to grade an answer, from 0 to 1.
 
     Args:
-        url: The server's address, such as http://127.0.0.1:8000/v1.
+        url: The server's address, such as http://127.0.0.1:8000/v1. Null in a stored run, which keeps none.
         model: The model's name there.
         prompt: What to grade. It may place {question}, {reference} and {answer}; those that it does not are added.
         scale: The judge's highest score, which counts as 1.
@@ -49,7 +49,7 @@ class Judge:
 
     def __init__(
         self,
-        url: str,
+        url: str | None,
         model: str,
         prompt: str,
         *,
@@ -62,9 +62,9 @@ class Judge:
         timeout: float = 120.0,
         concurrency: int = 16,
     ) -> None:
-        address = urlsplit(url)
+        address = urlsplit(url or "")
         require(
-            address.scheme in ("http", "https") and address.hostname,
+            url is None or address.scheme in ("http", "https") and address.hostname,
             "A Judge's url must begin with http:// or https://, as in http://127.0.0.1:8000/v1.",
         )
         require(
@@ -80,7 +80,7 @@ class Judge:
         }.items():
             require(value > 0, f"A Judge's {key} is {value}; it must be above 0.")
         path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        self._endpoint = address._replace(path=f"{path}/chat/completions").geturl()
+        self._endpoint = address._replace(path=f"{path}/chat/completions").geturl() if url else ""
         self._api_key = api_key
         self._api_key_env = api_key_env
         self.model = model
@@ -98,7 +98,8 @@ class Judge:
     def stored(self) -> dict[str, Any]:
         """What decides its grades. Where it runs does not."""
         names = ("model", "prompt", "scale", "images", "name", "max_tokens")
-        return {"class_path": "vl_lightning.rewards.Judge", "init_args": {name: getattr(self, name) for name in names}}
+        settings = {name: getattr(self, name) for name in names}
+        return {"class_path": "vl_lightning.rewards.Judge", "init_args": {"url": None} | settings}
 
     async def grade(self, answers: Sequence[Answer]) -> list[float]:
         return [await self._grade(answer) for answer in answers]
@@ -124,6 +125,7 @@ class Judge:
         return "\n".join([*lines, "", _RULES.format(scale=self.scale)])
 
     async def _ask(self, request: dict[str, Any]) -> str:
+        require(self._endpoint, "This Judge has no url, as stored weights keep none. Give the Judge again, with its url.")
         key = (self._api_key or os.environ.get(self._api_key_env or "", "")).strip()
         require(key or not self._api_key_env, "The environment variable that api_key_env names is not set.")
         require(key.isascii() and key.isprintable(), "The judge's key has characters that no key has.")

@@ -49,6 +49,8 @@ class Scorer:
         self.built_ins: dict[str, Metric] = {}
         self.judges: dict[str, Judge] = {}
         self._custom: list[CustomMetric] = []
+        self.stored: list[str | dict[str, Any]] = []
+        """How a run's files name them: with no judge's address."""
         taken = []
         for spec in metrics:
             name = self._add(spec)
@@ -60,6 +62,7 @@ class Scorer:
         refuse_secrets(spec, "model.metrics")
         if isinstance(spec, Mapping) and spec.get("class_path") in JUDGE_PATHS:
             spec = judge_from(spec, "model.metrics")
+        self.stored.append(spec.stored() if isinstance(spec, Judge) else spec)
         if isinstance(spec, Judge):
             self.judges[spec.name] = spec
             return spec.name
@@ -106,9 +109,9 @@ class Scorer:
         """The built-in scores of one answer, without those for each class or field."""
         return self._built_in_marks(answer).values
 
-    def badness(self, answer: Answer) -> float:
-        """The mean shortfall from perfect scores; by characters where no built-in metric applies."""
-        scores = self.row_scores(answer) or Scorer(["cer"]).row_scores(answer)
+    def badness(self, answer: Answer, marks: Marks | None = None) -> float:
+        """The mean shortfall from perfect scores; by characters where no metric has marked the answer."""
+        scores = (marks.values if marks else self.row_scores(answer)) or Scorer(["cer"]).row_scores(answer)
         return sum(score if name == "cer" else 1 - score for name, score in scores.items()) / max(len(scores), 1)
 
     def compute(self, answers: Sequence[Answer]) -> dict[str, float]:

@@ -121,7 +121,8 @@ class GRPO(Objective):
             self._judge_answers(batches, policy)
             return
         keys = _keys(batches, policy)
-        is_fresh = policy.step_in_epoch % self.updates == 0
+        # A run that resumes on rows that are read otherwise has no samples to go on with.
+        is_fresh = policy.step_in_epoch % self.updates == 0 or not policy.state
         groups = self._sampled(batches, keys, policy) if is_fresh else rollouts.restored(policy.state)
         policy.log({"loss": 0.0} | rollouts.figures(groups, self.rewards))
 
@@ -206,7 +207,7 @@ class GRPO(Objective):
             for answer in group
             if exchange
         ]
-        return self.rewards(asked, Step(policy.step, max(getattr(policy, "total_steps", 0), 1)))
+        return self.rewards(asked, Step(policy.step, max(policy.total_steps, 1)))
 
     def _note_failures(self, rewarded: Rewarded, policy: Policy) -> None:
         """Of all ranks, so that they all stop together."""

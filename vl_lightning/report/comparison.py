@@ -1,6 +1,5 @@
 """Several runs on one page."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,22 +7,21 @@ from typing import Any
 import jinja2
 
 from vl_lightning.errors import UserError, require
-from vl_lightning.files import atomic_file
 from vl_lightning.metrics.direction import lower_is_better
+from vl_lightning.record import Record
 from vl_lightning.report import charts
-from vl_lightning.report.page import template
+from vl_lightning.report.page import template, writable
 from vl_lightning.report.ranking import Runs, open_runs, standings, titled_curves
 from vl_lightning.report.settings import differing_settings
+from vl_lightning.run_folder import claim
 
 _MOST_ROWS = 40
-_OURS = re.compile(r'(?s)<!DOCTYPE html>.*<p class="muted">vl_lightning comparison')
 _NO_METRICS = ("loss", "token_accuracy", "margin", "_reward", "_log_prob")
 
 
 def write_comparison(paths: Sequence[Path], target: Path) -> Path:
-    if target.exists():
-        is_ours = target.is_file() and _OURS.match(target.read_text(encoding="utf-8", errors="replace"))
-        require(is_ours, f"{target} exists, and is no comparison of runs. Give another --out.")
+    require(not target.is_dir(), f"{target} is a folder. Give another --out.")
+    claim([target], [], "--out")
     runs = open_runs(paths)
     try:
         curves = {
@@ -40,8 +38,7 @@ def write_comparison(paths: Sequence[Path], target: Path) -> Path:
         page = template("comparison.html.jinja").render(context)
     except (jinja2.UndefinedError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"A file of these runs is not as a run writes it ({error!r}). Report each alone.") from error
-    with atomic_file(target) as draft:
-        draft.write_text(page, encoding="utf-8", errors="replace")
+    Record(target.parent).write_text(target, writable(page))
     return target
 
 

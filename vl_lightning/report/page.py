@@ -9,7 +9,6 @@ from typing import Any
 import jinja2
 
 from vl_lightning.errors import UserError
-from vl_lightning.files import atomic_file
 from vl_lightning.report import charts
 from vl_lightning.report.records import Curve, RunRecords
 from vl_lightning.report.scores import scores
@@ -29,12 +28,16 @@ def write_report(run: Path) -> Path:
     target = folder.report
     folder.claim([target])
     try:
-        page = _render(RunRecords(folder))
-        with atomic_file(target) as draft:
-            draft.write_text(page, encoding="utf-8", errors="replace")  # JSON can hold half of a surrogate pair.
+        page = writable(_render(RunRecords(folder)))
+        folder.record.write_text(target, page)
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error}. Check the folder's permissions and free space.") from error
     return target
+
+
+def writable(page: str) -> str:
+    """JSON can hold half of a surrogate pair."""
+    return page.encode(errors="replace").decode()
 
 
 def template(name: str) -> jinja2.Template:

@@ -4,11 +4,13 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from vl_lightning.checkpoint.weights import result_of
 from vl_lightning.console import printable, table
-from vl_lightning.errors import require
+from vl_lightning.errors import UserError, require
 from vl_lightning.metrics import intervals
 from vl_lightning.metrics.direction import is_of_one_part, lower_is_better
 from vl_lightning.metrics.intervals import Difference
@@ -51,7 +53,13 @@ def open_runs(paths: Sequence[Path]) -> dict[str, RunRecords]:
     whole = [path.expanduser().resolve() for path in paths]
     require(len(set(whole)) == len(whole), "A run is named twice. Give each folder once.")
     parent = os.path.commonpath([path.parent for path in whole])
-    return {str(path.relative_to(parent)): RunRecords(RunFolder(path)) for path in whole}
+    runs = {}
+    for folder in map(RunFolder, whole):
+        result = None
+        with suppress(UserError):  # A run whose weights are lost still has scores.
+            result = result_of(folder)
+        runs[str(folder.path.relative_to(parent))] = RunRecords(folder, result.folder if result else None)
+    return runs
 
 
 def titled_curves(runs: Runs) -> dict[str, dict[str, tuple[str, Curve]]]:

@@ -29,7 +29,8 @@ class SkippedKind:
 class RunRecords:
     """A missing file reads as empty. So does a broken one, which is listed in `unreadable`."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, result: Path | None = None) -> None:
+        """`result` is the folder of its weights, if that is not the adapter's."""
         self.path = path = folder.path
         self.unreadable: list[str] = []
         self._looked_for: list[str] = []
@@ -49,7 +50,7 @@ class RunRecords:
             f"{path} is not a run folder: it has none of {', '.join(self._looked_for)}. "
             "Give the folder that was the run's trainer.default_root_dir.",
         )
-        self.description: dict[str, Any] = self._read(_description_in(folder), read_json)
+        self.description: dict[str, Any] = self._read((result or folder.result) / DESCRIPTION, read_json)
         """Of the run's result."""
 
     @property
@@ -75,12 +76,6 @@ class RunRecords:
         except (OSError, ValueError, RecursionError, csv.Error, yaml.YAMLError):
             self.unreadable.append(file.name)
             return {}
-
-
-def _description_in(folder: RunFolder) -> Path:
-    """A run that has not ended has only checkpoints."""
-    result = folder.result / DESCRIPTION
-    return result if result.is_file() else max(folder.checkpoints.glob(f"step-*/{DESCRIPTION}"), default=result)
 
 
 def _config(path: Path) -> dict[str, Any]:

@@ -34,7 +34,17 @@ def score_references(objective: GRPO, dataset: Dataset, most: int) -> None:
     _require_columns(rewards, dataset)
     if fault := wrong_units(_built_in_names(rewards), dataset, spread_numbers(dataset, most)):
         raise UserError(fault)
-    rows = spread(dataset, most)
+    _require_some_value(rewards, spread(dataset, most))
+
+
+def try_judges(scorer: Scorer, dataset: Dataset) -> None:
+    """Refuses a metric whose judge grades none of a few rows, as the first validation may be hours away."""
+    judges = [JudgeReward(judge) for judge in scorer.judges.values()]
+    if judges:
+        _require_some_value(Rewards(judges), spread(dataset, _ROWS_TO_JUDGE))
+
+
+def _require_some_value(rewards: Rewards, rows: list[Answer]) -> None:
     rewarded = rewards(rows)
     for name, failed in zip(rewards.names, rewarded.failed.T, strict=True):
         if len(failed) and failed.all():
