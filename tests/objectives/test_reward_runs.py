@@ -127,7 +127,14 @@ def test_failures_that_persist_stop_the_run_with_their_cause(models, mixed, tmp_
 
     path = write_rows(tmp_path / "rows.jsonl", mixed[1][:1])
     with pytest.raises(StopWithCheckpoint, match="the grader is down.*3 steps in a row"):
-        fit(models(), path, tmp_path, {"objective": GRPO([from_trl(goes_down)], 2, 2)}, max_steps=9, callbacks=[Checkpointer()])
+        fit(
+            models(),
+            path,
+            tmp_path,
+            {"objective": GRPO([from_trl(goes_down)], 2, 2)},
+            max_steps=9,
+            callbacks=[Checkpointer()],
+        )
     assert [folder.name for folder in (tmp_path / "checkpoints").glob("step-*")] == ["step-000003"]
     assert [line["train/reward_failed/goes_down"] for line in history(tmp_path)] == [0, 1, 1] and seen[-1] == (9, "RGB")
 

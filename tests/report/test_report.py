@@ -15,6 +15,7 @@ from browser import screenshot
 from PIL import Image
 
 from vl_lightning.errors import UserError
+from vl_lightning.record import RECORD
 from vl_lightning.report import charts, write_report
 
 FILES = {
@@ -187,7 +188,7 @@ def test_any_one_file_is_enough(run, kept):
     assert set(re.findall(r'<section id="(\w+)"', page_of(run))) - {"scores"} == {FILES[kept]}
     (run / kept).write_text("")
     assert "No step has been logged yet" in page_of(run)
-    assert {path.name for path in run.iterdir()} == {kept, "report.html"}
+    assert {path.name for path in run.iterdir()} == {kept, "report.html", RECORD}
 
 
 def test_user_errors(run):
@@ -201,7 +202,7 @@ def test_user_errors(run):
     assert (run / "report.html").read_text(encoding="utf-8") == before
     (run / "data.json").unlink()
     (run / "report.html").unlink()
-    (run / "report.html").mkdir()
+    (run / "report.html/mine").mkdir(parents=True)
     with pytest.raises(UserError, match="would replace .*report.html, which no run wrote"):
         write_report(run)
 

@@ -93,18 +93,16 @@ def _boxes_in(written: str) -> list[overlap.Extent]:
     return [box.values for box in parse_boxes(written) if len(box.values) == 4]
 
 
-def _true_boxes(references: list[str]) -> list[list[overlap.Extent]]:
-    """Of each reference that has boxes, or says that there are none."""
-    return [boxes for reference in references if (boxes := _boxes_in(reference)) or says_none(reference)]
-
-
-def _boxes(answer: Answer, threshold: float | None = 0.5) -> Mark | None:
+def _against_boxes(compare: Callable[..., Mark], answer: Answer, **options: float | None) -> Mark | None:
+    """`compare` gets the boxes of each reference that has some, or says that there are none."""
     prediction, references = _finals(answer)
-    truths = _true_boxes(references)
+    truths = [boxes for reference in references if (boxes := _boxes_in(reference)) or says_none(reference)]
     if not truths:
         return None
-    if says_none(prediction):
-        return Mark(float([] in truths))
+    return Mark(float([] in truths)) if says_none(prediction) else compare(prediction, truths, **options)
+
+
+def _overlap(prediction: str, truths: list[list[overlap.Extent]], threshold: float | None = 0.5) -> Mark:
     predicted = _boxes_in(prediction)
     if not predicted or len(predicted) > 1 and offers_another(prediction):
         return Mark(0, is_read=False)
@@ -112,13 +110,7 @@ def _boxes(answer: Answer, threshold: float | None = 0.5) -> Mark | None:
     return Mark(max(score(predicted, expected) for expected in truths))
 
 
-def _point_in_box(answer: Answer) -> Mark | None:
-    prediction, references = _finals(answer)
-    truths = _true_boxes(references)
-    if not truths:
-        return None
-    if says_none(prediction):
-        return Mark(float([] in truths))
+def _clicks(prediction: str, truths: list[list[overlap.Extent]]) -> Mark:
     points = overlap.points_in(prediction)
     if not points:
         return Mark(0, is_read=False)
@@ -145,7 +137,7 @@ def _f1(compare: Callable[..., f1.Comparison | None], answer: Answer, **options:
     for reference in references:
         if found := compare(prediction, reference, **options):
             total = sum(part.total for part in found.parts.values())
-            count = sum(part.count for part in found.parts.values())
+            count = sum(part.size for part in found.parts.values())
             marks.append(Mark(total, count, found.is_read, parts=found.parts, if_uncounted=1.0))
     return max(marks, key=lambda mark: mark.value, default=None)
 
@@ -164,14 +156,14 @@ _OF_TEXT: dict[str, Metric] = {
 _PLAIN: dict[str, Metric] = _OF_TEXT | {
     "valid_json": _valid_json,
     "json_f1": partial(_f1, f1.compare_json),
-    "box_accuracy": _boxes,
+    "box_accuracy": partial(_against_boxes, _overlap),
     "box_f1": partial(_f1, f1.compare_boxes, threshold=0.5),
-    "box_iou": partial(_boxes, threshold=None),
-    "point_in_box": _point_in_box,
+    "box_iou": partial(_against_boxes, _overlap, threshold=None),
+    "point_in_box": partial(_against_boxes, _clicks),
     "miou": _spans,
 }
 _AT_THRESHOLD: dict[str, Callable[..., Mark | None]] = {
-    "box_accuracy": _boxes,
+    "box_accuracy": _PLAIN["box_accuracy"],
     "box_f1": _PLAIN["box_f1"],
     "r1": _spans,
 }

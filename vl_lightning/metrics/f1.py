@@ -11,11 +11,11 @@ from vl_lightning.metrics.text import NOT_JSON, json_in
 
 
 class Part(NamedTuple):
-    """One class or field in one answer. F1 is the total over the count."""
+    """One class or field in one answer. F1 is the total over the size."""
 
     total: int
     """Twice those that are right."""
-    count: int
+    size: int
     """Those that are predicted, and those that are expected."""
     expected: int
 

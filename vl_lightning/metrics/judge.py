@@ -125,7 +125,9 @@ class Judge:
         return "\n".join([*lines, "", _RULES.format(scale=self.scale)])
 
     async def _ask(self, request: dict[str, Any]) -> str:
-        require(self._endpoint, "This Judge has no url, as stored weights keep none. Give the Judge again, with its url.")
+        require(
+            self._endpoint, "This Judge has no url, as stored weights keep none. Give the Judge again, with its url."
+        )
         key = (self._api_key or os.environ.get(self._api_key_env or "", "")).strip()
         require(key or not self._api_key_env, "The environment variable that api_key_env names is not set.")
         require(key.isascii() and key.isprintable(), "The judge's key has characters that no key has.")

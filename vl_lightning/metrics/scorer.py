@@ -160,7 +160,7 @@ def _by_part(marks: Sequence[Mark]) -> dict[str, float]:
     for mark in marks:
         for name, part in mark.parts.items():
             totals[name] += part.total
-            counts[name] += part.count
+            counts[name] += part.size
             expected[name] += part.expected
     commonest = sorted(+expected, key=lambda name: (-expected[name], name))[:_MOST_PARTS]
     return {name: totals[name] / counts[name] for name in sorted(commonest) if name}

@@ -10,7 +10,7 @@ from vl_lightning.errors import UserError, require
 from vl_lightning.metrics.direction import lower_is_better
 from vl_lightning.record import Record
 from vl_lightning.report import charts
-from vl_lightning.report.page import template, writable
+from vl_lightning.report.page import template
 from vl_lightning.report.ranking import Runs, open_runs, standings, titled_curves
 from vl_lightning.report.settings import differing_settings
 from vl_lightning.run_folder import claim
@@ -38,7 +38,7 @@ def write_comparison(paths: Sequence[Path], target: Path) -> Path:
         page = template("comparison.html.jinja").render(context)
     except (jinja2.UndefinedError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"A file of these runs is not as a run writes it ({error!r}). Report each alone.") from error
-    Record(target.parent).write_text(target, writable(page))
+    Record(target.parent).write_text(target, page)
     return target
 
 

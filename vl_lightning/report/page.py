@@ -28,16 +28,11 @@ def write_report(run: Path) -> Path:
     target = folder.report
     folder.claim([target])
     try:
-        page = writable(_render(RunRecords(folder)))
+        page = _render(RunRecords(folder))
         folder.record.write_text(target, page)
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error}. Check the folder's permissions and free space.") from error
     return target
-
-
-def writable(page: str) -> str:
-    """JSON can hold half of a surrogate pair."""
-    return page.encode(errors="replace").decode()
 
 
 def template(name: str) -> jinja2.Template:

@@ -159,7 +159,7 @@ def _ratios(row: RowScore) -> dict[str, tuple[float, float]]:
     ratios = {name: (share.total, share.rows_or_tokens) for name, share in row.shares.items() if share.rows_or_tokens}
     for name, mark in row.marks.by_metric.items():
         ratios[name] = (mark.total, mark.count)
-        ratios |= {f"{name}/{label}": (part.total, part.count) for label, part in mark.parts.items() if label}
+        ratios |= {f"{name}/{label}": (part.total, part.size) for label, part in mark.parts.items() if label}
     return ratios | {name: (value, 1) for name, value in row.head_scores.items()}
 
 
