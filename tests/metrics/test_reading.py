@@ -172,6 +172,11 @@ def test_only_an_answer_of_no_boxes_is_right_where_there_are_none(name):
     assert [score(name, text, "[]") for text in answers] == [1, 1, 1, 0, 0, 0]
 
 
+def test_a_closing_count_hides_no_boxes():
+    counted = "One kite, at [100, 200, 300, 400].\nAnswer: 1"
+    assert score("box_iou", counted, BOX) == score("box_iou", BOX, counted) == 1
+
+
 def test_point_in_box():
     inside = ['{"point_2d": [150, 390]}', "(100, 200)", "click(x=150, y=250)", "[140, 240, 160, 260]", "150, 250"]
     outside = ["[250, 150]", "[150, 401]", "[150, 250] [900, 900]", "[0, 0, 1000, 1000]"]

@@ -10,7 +10,7 @@ from vl_lightning.families.box_parsing import parse_boxes
 from vl_lightning.metrics import f1, overlap, text
 from vl_lightning.metrics.answer import Answer
 from vl_lightning.metrics.choices import options_in, read_choice
-from vl_lightning.metrics.parsing import offers_another, parse_spans, says_none
+from vl_lightning.metrics.parsing import final_places, offers_another, parse_spans, says_none
 from vl_lightning.metrics.quantities import read_number, same_number
 from vl_lightning.metrics.reading import final_answer
 
@@ -39,11 +39,17 @@ class Mark:
 
 Metric = Callable[[Answer], Mark | None]
 """Gives None for a row with no target of its kind."""
+Reader = Callable[[Answer], tuple[str, list[str]]]
+"""Gives what counts of the prediction, and of each reference."""
 
 
 def _finals(answer: Answer, whole: bool = False) -> tuple[str, list[str]]:
     references = [final_answer(reference, whole).text for reference in answer.references]
     return final_answer(answer.prediction, whole).text, references
+
+
+def _places(answer: Answer) -> tuple[str, list[str]]:
+    return final_places(answer.prediction), [final_places(reference) for reference in answer.references]
 
 
 def _text(score: Callable[[str, Sequence[str]], float], answer: Answer, whole: bool = False) -> Mark | None:
@@ -95,7 +101,7 @@ def _boxes_in(written: str) -> list[overlap.Extent]:
 
 def _against_boxes(compare: Callable[..., Mark], answer: Answer, **options: float | None) -> Mark | None:
     """`compare` gets the boxes of each reference that has some, or says that there are none."""
-    prediction, references = _finals(answer)
+    prediction, references = _places(answer)
     truths = [boxes for reference in references if (boxes := _boxes_in(reference)) or says_none(reference)]
     if not truths:
         return None
@@ -119,7 +125,7 @@ def _clicks(prediction: str, truths: list[list[overlap.Extent]]) -> Mark:
 
 
 def _spans(answer: Answer, threshold: float | None = None) -> Mark | None:
-    prediction, references = _finals(answer)
+    prediction, references = _places(answer)
     true_spans = answer.spans or [span for reference in references for span in parse_spans(reference)]
     if not true_spans:
         return None
@@ -131,8 +137,8 @@ def _spans(answer: Answer, threshold: float | None = None) -> Mark | None:
     return Mark(score, reading=f"{spans[0][0]:g} to {spans[0][1]:g}")
 
 
-def _f1(compare: Callable[..., f1.Comparison | None], answer: Answer, **options: float) -> Mark | None:
-    prediction, references = _finals(answer)
+def _f1(compare: Callable[..., f1.Comparison | None], read: Reader, answer: Answer, **options: float) -> Mark | None:
+    prediction, references = read(answer)
     marks = []
     for reference in references:
         if found := compare(prediction, reference, **options):
@@ -155,9 +161,9 @@ _OF_TEXT: dict[str, Metric] = {
 }
 _PLAIN: dict[str, Metric] = _OF_TEXT | {
     "valid_json": _valid_json,
-    "json_f1": partial(_f1, f1.compare_json),
+    "json_f1": partial(_f1, f1.compare_json, _finals),
     "box_accuracy": partial(_against_boxes, _overlap),
-    "box_f1": partial(_f1, f1.compare_boxes, threshold=0.5),
+    "box_f1": partial(_f1, f1.compare_boxes, _places, threshold=0.5),
     "box_iou": partial(_against_boxes, _overlap, threshold=None),
     "point_in_box": partial(_against_boxes, _clicks),
     "miou": _spans,

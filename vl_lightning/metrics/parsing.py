@@ -6,7 +6,7 @@ bounded or possessive, which keeps the time linear.
 
 import re
 
-from vl_lightning.metrics.reading import DOUBT
+from vl_lightning.metrics.reading import DOUBT, final_answer
 
 Span = tuple[float, float]
 
@@ -27,6 +27,13 @@ _NONE = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _ANOTHER = re.compile(rf"(?i){DOUBT}(?:\W|from|at|between|else|it is|box_start|bbox_2d){{0,24}}+\d")
+
+
+def final_places(text: str) -> str:
+    """The final answer, for its boxes or spans. A closing statement that has none, such as a count, hides none."""
+    final = final_answer(text).text
+    has_places = says_none(final) or len(re.findall(r"\d[\d.]*+", final)) > 1
+    return final if has_places else final_answer(text, whole=True).text
 
 
 def says_none(text: str) -> bool:

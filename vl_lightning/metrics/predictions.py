@@ -6,6 +6,7 @@ from typing import Any
 from vl_lightning.data.encoding import without_thinking
 from vl_lightning.families.box_parsing import parse_boxes
 from vl_lightning.metrics.answer import Answer
+from vl_lightning.metrics.parsing import final_places
 from vl_lightning.metrics.reading import final_answer
 from vl_lightning.pack import Exchange, Generated
 
@@ -31,7 +32,7 @@ def boxes_in_pixels(text: str, exchange: Exchange) -> list[dict[str, Any]]:
         return []
     return [
         {"box": [round(value * scale[axis % 2], 1) for axis, value in enumerate(box.values)], "label": box.label}
-        for box in parse_boxes(final_answer(text).text)
+        for box in parse_boxes(final_places(text))
     ]
 
 

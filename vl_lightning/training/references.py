@@ -8,7 +8,8 @@ import numpy as np
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.encoding import ChatSource, Encoder
 from vl_lightning.data.sample import Sample
-from vl_lightning.metrics import Answer, final_answer, parse_boxes, parse_spans
+from vl_lightning.metrics import Answer, parse_boxes, parse_spans
+from vl_lightning.metrics.parsing import final_places
 from vl_lightning.metrics.predictions import answer_to
 from vl_lightning.pack import Generated
 
@@ -57,7 +58,7 @@ def wrong_units(metrics: Iterable[str], dataset: Dataset, numbers: Iterable[int]
     for number in numbers if has_boxes or has_spans else ():
         sample = _sample(dataset, number)
         assert sample.exchange
-        text = "\n".join(final_answer(reference).text for reference in sample.exchange.references)
+        text = "\n".join(final_places(reference) for reference in sample.exchange.references)
         fault = _of_boxes(text, sample, encoder_of(dataset)) if has_boxes else None
         if has_spans and not sample.exchange.spans:
             fault = fault or _of_spans(text, sample)
