@@ -96,7 +96,7 @@ class Repository:
         record = {name: known for name, known in listing.ours.items() if name not in removed}
         record |= {name: wanted[name] for name in added}
         stored = json.dumps({"vl_lightning_uploads": record}, indent=1, sort_keys=True).encode()
-        operations = [
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationDelete(name, is_folder=False) for name in removed),
             *(CommitOperationAdd(name, files[name]) for name in added),
             CommitOperationAdd(RECORD, stored),

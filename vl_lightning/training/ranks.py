@@ -59,7 +59,7 @@ class RankCheck(Callback):
         facts = {"the command": stage, "the version of vl_lightning": code_digest()}
         require_agreement(facts | _model_facts(cast("VLModule", module)) | _data_facts(data, stage) | _pace(trainer))
 
-    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """By now Lightning has read the checkpoint."""
         if trainer.world_size > 1:
             weights = Path(trainer.ckpt_path) / WEIGHTS if trainer.ckpt_path else None
@@ -150,7 +150,7 @@ def _model_facts(module: "VLModule") -> dict[str, Any]:
 
 
 def _data_facts(data: VLDataModule, stage: str) -> dict[str, Any]:
-    facts = {"data": _without(data.hparams.get("data", {}), "data")}
+    facts: dict[str, Any] = {"data": _without(data.hparams.get("data", {}), "data")}
     for split in data.splits(stage):
         facts[f"data.{split} (its rows)"] = data.dataset(split).fingerprint
         facts[f"data.{split} (its media)"] = data.dataset(split).media_fingerprint
