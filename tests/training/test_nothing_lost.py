@@ -1,12 +1,15 @@
 """A run replaces or removes only what a run wrote, and never what it reads."""
 
 import json
+import random
 import shutil
 from pathlib import Path
 
 import pytest
 from chats import chat, write_rows
 from commands import run_cli
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import CSVLogger
 from runs import fit, history, trainer
 from short_runs import fit_arguments
 
@@ -94,3 +97,82 @@ def test_the_folder_of_a_released_run_counts_as_ours(models, tmp_path):
     module = VLModule(models(), generation={"max_new_tokens": 1})
     trainer(run).predict(module, VLDataModule(predict=ROWS, num_workers=0))
     assert len(history(run)) == 1 and (run / "config.until-step-0.yaml").is_file()
+
+
+LOOKALIKES = [
+    *("README.md", "adapter_model.gguf", "adapter_notes.txt", "model.safetensors.bak", "tokenizer.model", "used", "lock"),
+    *("metrics.old.csv", "config.until-step-2.yaml", ".result", ".logged.json", ".lock", ".wandb-id", "ab/cd.safetensors"),
+    *(".adapter.draft/mine", ".adapter.previous/mine", ".step-000004.draft/mine", ".upload-1/mine", "step-9.bak/mine"),
+    *("run.set-aside-1/mine", f"00/{'0' * 32}.safetensors", ".vl_lightning.used"),
+]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_files_with_lookalike_names_outlive_every_command(seed, models, mixed, tmp_path):
+    chance = random.Random(seed)
+    run = tmp_path / "run"
+    planted = set()
+
+    def plant():
+        folders = [run, run / "adapter", run / "checkpoints", *run.glob("checkpoints/step-??????")]
+        for folder in [*folders, tmp_path / "cache", *(tmp_path / "cache").glob("[!.]*/"), tmp_path]:
+            for path in (folder / name for name in chance.sample(LOOKALIKES, 12) if folder.is_dir()):
+                # Written by us, a README may be edited; and so may the log.
+                if not path.exists() or path == run / "adapter/README.md" and path.read_bytes() not in planted:
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    planted.add(text := f"mine {len(planted)}".encode())
+                    path.write_bytes(text)
+
+    settings = dict.fromkeys(("data.train", "data.val", "data.test", "data.predict"), mixed[0])
+    settings |= {"data.cache_dir": tmp_path / "cache", "data.feature_cache_gb": 2e-5, "checkpoint.keep": 1}
+    settings |= {"model.generation.max_new_tokens": 1, "trainer.max_steps": 2, "trainer.val_check_interval": 9}
+    given = fit_arguments(models(), run, settings)[1:]
+    run.mkdir()
+    commands = [["fit", *given, "--trainer.max_steps=4", "--data.feature_cache=true"], ["validate", *given], ["test", *given]]
+    commands += [["predict", *given], ["predict", *given, "--model.generation.top_k=2"], ["report", run]]
+    commands += [["export", run, tmp_path / "out"], ["check", *given]]
+    anew = ["fit", *given, "--trainer.enable_checkpointing=false", "--data.max_pixels=2048", "--trainer.max_steps=3"]
+    for command in [["fit", *given], *chance.sample(commands, len(commands)), anew]:
+        plant()
+        if command is anew:
+            (run / "checkpoints").rename(run / "moved")
+        result = run_cli(*command)
+        assert result.code == 0, (command[0], result.err)
+        assert planted <= {path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}, command[0]
+
+
+def test_training_on_keeps_the_users_readme_and_sets_aside_what_they_edited(models, tmp_path):
+    arguments = fit_arguments(models(), tmp_path, {"trainer.max_steps": 2})
+    assert run_cli(*arguments).code == 0
+    for name in ("adapter/README.md", "adapter/adapter_model.gguf", "metrics.csv", "report.html"):
+        with (tmp_path / name).open("a") as file:
+            file.write("mine\n")
+    result = run_cli(*arguments, "--trainer.max_steps=4")
+    for name in ("adapter/README.md", "adapter/adapter_model.gguf", "metrics.set-aside-1.csv", "report.set-aside-1.html"):
+        assert (tmp_path / name).read_text().endswith("mine\n") and ("set-aside" in name) == (name in result.err)
+    assert len(history(tmp_path)) == 4
+
+    (tmp_path / "adapter/adapter_config.json").write_text((tmp_path / "adapter/adapter_config.json").read_text() + " ")
+    edited = contents(tmp_path / "adapter").values()
+    assert "aside as adapter.set-aside-1" in run_cli(*arguments, "--trainer.max_steps=6").err
+    assert sorted(contents(tmp_path / "adapter.set-aside-1").values()) == sorted(edited)
+
+
+def test_each_fit_of_a_sweep_keeps_the_one_before(models, tmp_path, capsys):
+    rates = [0.1, 0.2, 0.3]
+    for rate in rates:
+        fit(models(), ROWS, tmp_path, {"optimizer": {"name": "sgd", "lr": rate}}, logger=CSVLogger(tmp_path))
+    out = capsys.readouterr().out
+    for rate, run in zip(rates, [tmp_path / "run.set-aside-1", tmp_path / "run.set-aside-2", tmp_path], strict=True):
+        assert VLModule.load_from_checkpoint(run).lr == history(run)[0]["lr/lora"] == rate
+        assert (run / "report.html").is_file() and str(run) in out
+
+
+def test_a_second_fit_in_python_is_kept_out_and_a_failed_one_lets_go(models, tmp_path):
+    def second_fit(*_):
+        fit(models(), ROWS, tmp_path)
+
+    with pytest.raises(UserError, match="Another run is using"):
+        fit(models(), ROWS, tmp_path, callbacks=[LambdaCallback(on_train_start=second_fit)])
+    second_fit()
+    assert (tmp_path / "adapter").is_dir()
