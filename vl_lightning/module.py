@@ -75,8 +75,8 @@ class VLModule(LightningModule):
         quantization: Quantize the frozen language model (QLoRA).
         generation: How answers are generated. What is not given is, outside training, as the weights were validated.
         metrics: Scores of generated answers: exact_match, caseless_match, vqa_accuracy, anls, cer, rouge_l,
-            number, choice, valid_json, json_f1, box_accuracy[@IoU], box_f1[@IoU], box_iou, r1@IoU, miou, or a
-            torchmetrics class as a path or {class_path, init_args, name}.
+            number, relaxed_accuracy, choice, valid_json, json_f1, box_accuracy[@IoU], box_f1[@IoU], box_iou,
+            point_in_box, r1@IoU, miou, a Judge, or a torchmetrics class as a path or {class_path, init_args, name}.
         score_untuned: Validate once before the first step, and log that as step 0.
         token_loss_weight: Scales the token loss. 0 turns it off, for training heads alone.
         router_loss_weight: Adds this much of a mixture-of-experts router's load-balancing loss.
@@ -162,6 +162,7 @@ class VLModule(LightningModule):
         self._trust_heads = trust_heads
         optimizer_class(self.settings.optimizer)  # raises now what would show only after the weights have loaded
         settled = self.settings.stored(Generation(**self.settings.generation))
+        settled["metrics"] = self.settings.scorer.stored
         self.save_hyperparameters(as_plain(arguments | settled | {"lora": lora, "heads": describe_heads(made_heads)}))
         self._arguments = {"metrics": self.hparams["metrics"], "score_untuned": score_untuned}
         self._arguments |= subclass_arguments(inspect.currentframe(), VLModule, known=arguments)

@@ -32,10 +32,11 @@ def runs(models, tmp_path_factory):
 
 
 def test_a_comparison_has_scores_settings_curves_and_the_rows_that_differ(runs, tmp_path):
+    assert re.search(r"(?s)1\. fast.*2\. slow", run_cli("report", runs / "slow", runs / "fast", cwd=tmp_path).out)
     assert run_cli("report", runs / "fast", runs / "slow", cwd=tmp_path).code == 0
     page = (tmp_path / "comparison.html").read_text()
     sections = dict(re.findall(r'(?s)<section id="([\w-]+)">(.*?)</section>', page))
-    assert re.search(r'val/exact_match</td> <td class="better">1[.0]*</td> <td class="">0', sections["scores"])
+    assert re.search(r'val/exact_match</td> <td class="better">1.000 .*</td> <td class="">0', sections["scores"])
     assert "model.optimizer.lr" in sections["settings"] and "model.lora.r" not in sections["settings"]
     assert "series0" in sections["curves"] and "series1" in sections["curves"]
     assert "fast (best on 2)" in sections["validation-rows"] and "slow (best on 0)" in sections["validation-rows"]
@@ -52,7 +53,7 @@ def test_a_browser_shows_the_comparison_and_the_rows_text_as_text(runs, tmp_path
 def test_a_comparison_replaces_only_a_comparison(runs, tmp_path):
     (tmp_path / "mine.html").write_text("mine")
     both = ["report", runs / "fast", runs / "slow"]
-    assert "Give another --out" in run_cli(*both, "--out", tmp_path / "mine.html").err
+    assert "another --out" in run_cli(*both, "--out", tmp_path / "mine.html").err
     assert (tmp_path / "mine.html").read_text() == "mine"
     assert [run_cli(*both, cwd=tmp_path).code for _ in "12"] == [0, 0]
     assert run_cli("report", runs / "fast", tmp_path / "absent", cwd=tmp_path).err.startswith("error: ")

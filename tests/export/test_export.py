@@ -261,9 +261,9 @@ def test_a_result_has_heads_pixel_limits_and_no_training_state(models, tmp_path,
 
 @pytest.mark.slow
 def test_the_card_names_a_hub_base_and_keeps_text_as_text(models, tmp_path):
-    settings = {"prompt": "```\n<script>x</script>\n---\n{{ 7 * 7 }}"}
+    settings = {"train": ["```\n<script>x</script>\n---\n{{ 7 * 7 }}"]}
     adapter = peft_adapter(models(), tmp_path / "adapter", **PLAIN)
-    described(adapter, settings=settings, metrics={"val/<b>a|[b](c)\n# d": 0.25}, step=7)
+    described(adapter, settings=settings, metrics={"val/box_f1@0.5": 0.25, "val/Ann/loss": 1.0}, step=7)
     with hub_stand_in() as hub:
         hub.serve("qwen/tiny", models())
         export(adapter, tmp_path / "hub", merge=True, base="qwen/tiny")
@@ -271,8 +271,8 @@ def test_the_card_names_a_hub_base_and_keeps_text_as_text(models, tmp_path):
     card = ModelCard.load(tmp_path / "hub" / "README.md")
     assert (card.data.base_model, card.data.library_name) == ("qwen/tiny", "transformers")
     markdown = MarkdownIt().enable("table")
-    assert "<td>val/&lt;b&gt;a|[b](c) # d</td>\n<td>0.25</td>" in markdown.render(card.text)
-    assert yaml.safe_load(markdown.parse(card.text)[-1].content)["prompt"] == settings["prompt"]
+    assert "<td>val/box_f1@0.5</td>\n<td>0.25</td>" in markdown.render(card.text) and "Ann" not in card.text
+    assert yaml.safe_load(markdown.parse(card.text)[-1].content)["train"] == settings["train"]
 
     export(adapter, tmp_path / "local")
     card = ModelCard.load(tmp_path / "local" / "README.md")

@@ -1,38 +1,17 @@
 """A merged run of published weights, under `transformers serve`, asked by OpenAI's client."""
 
 import base64
-import os
-import subprocess
-import sys
-import time
-from contextlib import contextmanager
-from pathlib import Path
 
 import httpx
 import pytest
 from chats import chat, write_rows
-from commands import free_port, run_cli
+from commands import run_cli
 from PIL import Image, ImageDraw
 from published import IMAGES, published
 from runs import fit
+from serving import served
 
 from vl_lightning import load
-
-
-@contextmanager
-def served(model, log):
-    port = free_port()
-    command = [Path(sys.executable).with_name("transformers"), "serve", model, "--host=127.0.0.1", f"--port={port}"]
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    with log.open("w") as file, subprocess.Popen(command, env=offline, stdout=file, stderr=file) as server:
-        try:
-            deadline = time.monotonic() + 300
-            while "Uvicorn running" not in log.read_text():
-                assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-                time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            server.kill()
 
 
 @pytest.mark.slow

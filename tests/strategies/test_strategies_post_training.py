@@ -35,17 +35,20 @@ def test_two_ranks_equal_one_and_any_strategy_resumes(name, kind, alone, models,
     assert_same(resumed, alone[kind], tolerance=3e-4)
 
 
-def fails_on_one_row(completions, prompts):
-    return [1 / (prompt != "2") for prompt in prompts if prompt] if any(completions) else [0.0] * len(prompts)
+def fails_on_most_rows(completion_ids, prompts):
+    """But not on the rows' empty references, which are tried at the start."""
+    return [1 / (prompt == "0" or len(ids) == 1) for prompt, ids in zip(prompts, completion_ids, strict=True)]
 
 
 def message_of(name, *args):
     with pytest.raises(UserError) as error:
-        fit_here(name, *args)
+        fit_here(name, *args, max_steps=5)
     return str(error.value)
 
 
-def test_a_reward_that_fails_on_one_rank_stops_all(models, tmp_path):
+def test_a_reward_that_keeps_failing_stops_all_ranks_with_one_cause(models, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [chat(str(number)) for number in range(4)])
-    messages = launch("zero3", message_of, models(), path, tmp_path, {"objective": GRPO([fails_on_one_row], 2, 3)})
-    assert all("rows.jsonl:3: the reward fails_on_one_row failed" in message for message in messages)
+    first, second = launch(
+        "zero3", message_of, models(), path, tmp_path, {"objective": GRPO([fails_on_most_rows], 2, 3)}
+    )
+    assert first == second and "fails_on_most_rows failed (ZeroDivisionError" in first and "3 steps in a row" in first

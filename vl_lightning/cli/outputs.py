@@ -45,10 +45,16 @@ def _report(parser: ArgumentParser, arguments: list[str]) -> None:
     require(len(options.run) > 1 or not options.out, "--out is for comparing runs. One run's report is in its folder.")
 
     from vl_lightning.report import write_report
-    from vl_lightning.report.comparison import write_comparison
 
-    out = options.out or Path("comparison.html")
-    print(f"Wrote {write_comparison(options.run, out) if options.run[1:] else write_report(options.run[0])}.")
+    if len(options.run) == 1:
+        print(f"Wrote {write_report(options.run[0])}.")
+        return
+
+    from vl_lightning.report.comparison import write_comparison
+    from vl_lightning.report.ranking import ranking
+
+    page = write_comparison(options.run, options.out or Path("comparison.html"))
+    print(f"{ranking(options.run)}\nWrote {page}.")
 
 
 def _ask(parser: ArgumentParser, arguments: list[str]) -> None:

@@ -18,7 +18,7 @@ from vl_lightning.checkpoint.weights import StoredWeights, result_of
 from vl_lightning.cli.choosing import checkpoint_to_resume, score_chosen_weights, start_as_before
 from vl_lightning.cli.continuing import continued
 from vl_lightning.cli.hardware import hardware_arguments, sound_precision
-from vl_lightning.cli.loggers import continue_wandb, default_logger, settle_wandb
+from vl_lightning.cli.loggers import continue_wandb, default_logger, join_wandb, settle_wandb
 from vl_lightning.cli.parsing import KitCLI
 from vl_lightning.cli.progress import StepProgress
 from vl_lightning.cli.saved_config import read_config, write_config
@@ -192,8 +192,11 @@ class TrainingCLI(KitCLI):
 
     def _score(self, stage: str) -> None:
         self._check(stage, self.run_folder.report)
+        if stage == "test":
+            join_wandb(self.run_folder, Path(self.model.name_or_path))
         [scores] = getattr(self.trainer, stage)(self.model, datamodule=self.datamodule, verbose=False)
-        say(printable(table([[name, f"{value:.4f}"] for name, value in scores.items()])))
+        found = self.model.tally.evaluation
+        say(printable(table([[name, f"{value:.4f}", found.described(name)] for name, value in scores.items()])))
         if Output(self.trainer).writes:
             write_report(self.run_folder.path)
 

@@ -1,24 +1,23 @@
 """Validation and test scores. Every rank gets every row's result, so scores do not depend on the strategy."""
 
 import warnings
-from collections import defaultdict
-from math import fsum
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from vl_lightning.console import printable, say
-from vl_lightning.data.dataset import Dataset
 from vl_lightning.datamodule import VLDataModule
+from vl_lightning.metrics import final_answer
 from vl_lightning.metrics.direction import is_of_one_part
 from vl_lightning.pack import Batch, Problem
 from vl_lightning.strategies.placement import from_every_rank
-from vl_lightning.training.gallery import gallery_entries, scores_of
+from vl_lightning.training.gallery import gallery_entries
 from vl_lightning.training.output import Output
 from vl_lightning.training.prediction_file import write_lines
 from vl_lightning.training.predictions import by_input_row, failed_lines, row_line
-from vl_lightning.training.row_scores import RowScore, means
+from vl_lightning.training.row_scores import RowScore
 from vl_lightning.training.settings import Settings
 from vl_lightning.training.skips import Skips
+from vl_lightning.training.split_scores import SplitScores, marked, media_groups, scored_line, split_scores
 from vl_lightning.training.tally import Tally
 from vl_lightning.training.trained import Trained
 
@@ -86,17 +85,15 @@ class Evaluator(Callback):
 
     def _finish(self, trainer: Trainer, module: LightningModule, split: str) -> None:
         is_fit = trainer.state.fn == "fit"
-        ranks = from_every_rank((self._rows, self._broken))
+        dataset = self._data.dataset(split)
+        rows = marked(self._rows, self._scorer, self._trained.network.heads.scores, dataset)
+        ranks = from_every_rank((rows, self._broken))
         self._rows = []
         broken = {number: problem for _, of_rank in ranks for number, problem in of_rank.items()}
         self._skips.add(split, broken)
         rows = sorted((row for of_rank, _ in ranks for row in of_rank), key=lambda row: row.number)
-        dataset = self._data.dataset(split)
-        scores = self._tally.scores = {
-            f"{split}/{prefix}{name}": value
-            for prefix, members in _subsets(rows, dataset).items()
-            for name, value in self._scores(members).items()
-        }
+        found = self._tally.evaluation = split_scores(split, rows, self._scorer, dataset)
+        scores = self._tally.scores = dict(found.values)
         with warnings.catch_warnings():  # `validate` and `test` return only what was sent to a logger
             warnings.filterwarnings("ignore", ".*have no logger configured")
             for name, value in scores.items():
@@ -106,12 +103,17 @@ class Evaluator(Callback):
         self._write_rows(split, rows, broken, is_fit)
         step = self._tally.step
         if is_fit:
-            self._output.history.log(step, scores, to_loggers=True)
+            self._output.history.log(step, scores | found.beside(), to_loggers=True)
             label = "untuned" if trainer.sanity_checking else f"step {step}"
-            shown = (f"{name} {value:.4f}" for name, value in scores.items() if not is_of_one_part(name))
+            names = [name for name in scores if not is_of_one_part(name)]
+            shown = (f"{name} {scores[name]:.4f} {found.described(name)}".rstrip() for name in names)
             say(printable(f"{label}: " + "  ".join(shown)))
         else:
-            self._record(split, len(rows))
+            self._record(split, len(rows), found)
+            for logger in trainer.loggers:
+                logger.log_metrics(found.beside(), step)
+        for warning in found.warnings:
+            say(printable(warning))
         if cut := scores.get(f"{split}/truncated"):
             limit = self._data.generation.longest
             say(f"  {cut:,.0f} of {len(rows):,} answers were cut off at model.generation.max_new_tokens ({limit}).")
@@ -129,52 +131,27 @@ class Evaluator(Callback):
         if split == "val" and not any(row.answer or row.head_predictions for row in rows):
             return
         lines = failed_lines(dataset, dataset.problems | by_input_row(dataset, broken))
+        groups = media_groups(dataset)
         for row in rows:
-            scores = scores_of(row, self._scorer, heads) | means([row])
-            lines.append(row_line(row, row.answer, row.head_predictions, dataset) | {"scores": scores})
+            lines.append(row_line(row, row.answer, row.head_predictions, dataset) | scored_line(row, groups))
         path = self._output.predictions("test") if split == "test" else folder.val_predictions
         write_lines(path, sorted(lines, key=lambda line: line["row"]))
         if split == "test":
             say(f"Wrote each row's prediction and scores to {path}.")
 
-    def _record(self, split: str, rows: int) -> None:
+    def _record(self, split: str, rows: int, found: SplitScores) -> None:
         """A training run's curves take nothing but a test of its own weights."""
         output = self._output
         weights = self._trained.origin
-        output.record_evaluation(split, weights, self._data, rows, {"scores": self._tally.scores})
+        results = {"scores": found.values, "intervals": found.intervals, "unread": found.unread}
+        output.record_evaluation(split, weights, self._data, rows, results)
         if not output.history.has_training or split == "test" and output.has_trained(weights):
-            output.history.replace(self._tally.step, f"{split}/", self._tally.scores)
-
-    def _scores(self, rows: list[RowScore]) -> dict[str, float]:
-        scores = means(rows)
-        if answers := [row.scored_answer for row in rows if row.scored_answer]:
-            scores |= self._scorer.compute(answers)
-            scores["truncated"] = float(sum(row.answer.truncated for row in rows if row.answer))
-        of_heads = defaultdict(list)
-        for row in rows:
-            for name, value in self._trained.network.heads.scores(row.head_predictions, row.targets).items():
-                of_heads[name].append(value)
-        return scores | {name: fsum(values) / len(values) for name, values in of_heads.items()}
-
-
-def _subsets(rows: list[RowScore], dataset: Dataset) -> dict[str, list[RowScore]]:
-    """By the prefix of their scores: all rows, each of several sources, and each value of a source's `score_by`."""
-    subsets: dict[str, list[RowScore]] = defaultdict(list, {"": rows})
-    for row in rows:
-        source = f"{dataset.source_name(row.number)}/" if len(dataset.source_names) > 1 else ""
-        if source:
-            subsets[source].append(row)
-        if row.exchange and row.exchange.group:
-            subsets[f"{source}{row.exchange.group}/"].append(row)
-    return subsets
+            output.history.replace(self._tally.step, (f"{split}/", f"{split}_"), found.values | found.beside())
 
 
 def _show_examples(rows: list[RowScore]) -> None:
     for row in rows:
         if row.exchange and (answer := row.scored_answer):
             expected = "".join(answer.references[:1])
-            say(
-                printable(
-                    f"  {row.exchange.question[:60]!r} -> {answer.prediction[:60]!r} (expected {expected[:60]!r})"
-                )
-            )
+            given = final_answer(answer.prediction).text
+            say(printable(f"  {row.exchange.question[:60]!r} -> {given[:60]!r} (expected {expected[:60]!r})"))

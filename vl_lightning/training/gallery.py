@@ -15,10 +15,11 @@ from vl_lightning.errors import RowError
 from vl_lightning.files import read_json
 from vl_lightning.heads import TemporalGrounding
 from vl_lightning.heads.runner import Heads
-from vl_lightning.metrics import Scorer, parse_spans
+from vl_lightning.metrics import Scorer, final_answer, parse_spans
 from vl_lightning.metrics.predictions import boxes_in_pixels
 from vl_lightning.run_folder import RunFolder
 from vl_lightning.training.row_scores import RowScore, means
+from vl_lightning.training.split_scores import row_values
 
 _GROUPS = 4
 _ROWS = 24
@@ -32,19 +33,13 @@ def gallery_entries(rows: list[RowScore], dataset: Dataset, scorer: Scorer, head
         return means([row]).get("loss")
 
     def badness(row: RowScore) -> tuple[float, float]:
-        return scorer.badness(row.scored_answer) if row.scored_answer else 0.0, loss(row) or 0.0
+        return scorer.badness(row.scored_answer, row.marks) if row.scored_answer else 0.0, loss(row) or 0.0
 
     entries = []
     for row in sorted((row for row in rows if row.exchange), key=badness, reverse=True)[:_ROWS]:
         with suppress(RowError):  # its file broke a moment ago; the next pass over the data reports that
-            entries.append(_entry(row, dataset, scorer, heads) | {"loss": loss(row)})
+            entries.append(_entry(row, dataset, heads) | {"loss": loss(row)})
     return entries
-
-
-def scores_of(row: RowScore, scorer: Scorer, heads: Heads) -> dict[str, float]:
-    """Those of the built-in metrics and of the heads."""
-    scores = scorer.row_scores(row.scored_answer) if row.scored_answer else {}
-    return scores | heads.scores(row.head_predictions, row.targets)
 
 
 def write_samples(folder: RunFolder, steps_done: int, groups: list[dict[str, Any]], dataset: Dataset) -> None:
@@ -64,10 +59,10 @@ def write_samples(folder: RunFolder, steps_done: int, groups: list[dict[str, Any
     folder.record.write_json(folder.samples, {"first": first, "latest": latest})
 
 
-def _entry(row: RowScore, dataset: Dataset, scorer: Scorer, heads: Heads) -> dict[str, Any]:
+def _entry(row: RowScore, dataset: Dataset, heads: Heads) -> dict[str, Any]:
     sample = dataset.sample(row.number)
     exchange = row.exchange
-    answer = row.scored_answer
+    answer = final_answer(row.answer.text).text if row.answer else ""
     assert sample.row is not None and exchange is not None
     parts = sorted(sample.row.media, key=lambda part: isinstance(part, Video))[:_MEDIA]  # boxes go on picture 0
     size = next((item.size for item in sample.media if not item.is_video), (1, 1))
@@ -92,13 +87,13 @@ def _entry(row: RowScore, dataset: Dataset, scorer: Scorer, heads: Heads) -> dic
         "expected": list(exchange.references),
         "prediction": row.answer and row.answer.text,
         "truncated": bool(row.answer and row.answer.truncated),
-        "scores": scores_of(row, scorer, heads),
+        "scores": row_values(row),
         "pictures": [picture for part in parts for picture in _pictures(part)],
         "expected_boxes": boxes("".join(exchange.references[:1])),
-        "predicted_boxes": boxes(answer.prediction if answer else ""),
+        "predicted_boxes": boxes(answer),
         "duration": probe_video(video).duration if video else None,
         "expected_spans": exchange.spans,
-        "predicted_spans": spans or (parse_spans(answer.prediction) if answer and exchange.spans else []),
+        "predicted_spans": spans or (parse_spans(answer) if exchange.spans else []),
         "heads": {
             name: {"prediction": prediction, "target": row.targets.get(name)}
             for name, prediction in row.head_predictions.items()

@@ -52,7 +52,7 @@ class History:
     def has_training(self) -> bool:
         return has_training(self._folder)
 
-    def replace(self, step: int, prefix: str, values: dict[str, Any]) -> None:
+    def replace(self, step: int, prefix: str | tuple[str, ...], values: dict[str, Any]) -> None:
         """So that a line never mixes two evaluations."""
         lines = self._read()
         kept = {name: value for name, value in lines.get(step, {}).items() if not name.startswith(prefix)}

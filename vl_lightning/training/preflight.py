@@ -9,7 +9,7 @@ from vl_lightning.objectives import GRPO, SFT
 from vl_lightning.strategies.placement import placement_of
 from vl_lightning.training.checkpointer import checkpointer_of
 from vl_lightning.training.precision import base_dtype
-from vl_lightning.training.reward_check import score_references
+from vl_lightning.training.reward_check import score_references, try_judges
 from vl_lightning.training.settings import Settings
 from vl_lightning.tuning.schedule import Schedule
 
@@ -57,6 +57,7 @@ def check_setup(trainer: Trainer, settings: Settings, data: VLDataModule) -> Non
         not settings.router_loss_weight or spec.family.moe,
         f"model.router_loss_weight is set, but {spec.name} has no router.",
     )
+    _check_scoring(trainer, settings, data)
     if trainer.state.fn != "fit":
         return
     require(
@@ -67,8 +68,6 @@ def check_setup(trainer: Trainer, settings: Settings, data: VLDataModule) -> Non
         trainer.lightning_module.automatic_optimization,
         "Manual optimization cannot be used here: the kit counts, saves and resumes by Lightning's optimizer steps.",
     )
-    if isinstance(settings.objective, GRPO):
-        score_references(settings.objective, data.dataset("train"), _ROWS_TO_REWARD)
     Schedule(settings.scheduler, data.pace.total_steps)
     require(data.has("val") or not settings.score_untuned, "model.score_untuned needs data.val or data.val_fraction.")
     if settings.scheduler.name == "plateau":
@@ -76,6 +75,15 @@ def check_setup(trainer: Trainer, settings: Settings, data: VLDataModule) -> Non
     checkpointer = checkpointer_of(trainer)
     if checkpointer and checkpointer.options.monitor:
         _check_monitor(trainer, settings, data, checkpointer.options.monitor, "checkpoint.monitor")
+
+
+def _check_scoring(trainer: Trainer, settings: Settings, data: VLDataModule) -> None:
+    splits = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"]}.get(trainer.state.fn or "", [])
+    for split in filter(data.has, splits):
+        if isinstance(settings.objective, GRPO):
+            score_references(settings.objective, data.dataset(split), _ROWS_TO_REWARD)
+        if split != "train":
+            try_judges(settings.scorer, data.dataset(split))
 
 
 def _check_monitor(trainer: Trainer, settings: Settings, data: VLDataModule, metric: str, key: str) -> None:

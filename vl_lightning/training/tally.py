@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from vl_lightning.training.row_scores import PackResult
+from vl_lightning.training.split_scores import SplitScores
 
 
 @dataclass
@@ -22,3 +23,5 @@ class Tally:
     """What the last step logged."""
     scores: dict[str, float] = field(default_factory=dict)
     """Of the last validation or test."""
+    evaluation: SplitScores = field(default_factory=SplitScores)
+    """Those of them that are ours, with their intervals."""
