@@ -87,7 +87,7 @@ def data_module(model: str, path: Path) -> Any:
     from vl_lightning import VLDataModule, VLModule
 
     data = VLDataModule(str(path), cache_dir=str(path.parent / "cache"))
-    data.attach(VLModule(model))
+    data.serve(VLModule(model).data_needs(is_fit=True))
     data.encoder  # noqa: B018 (loads the processor before the clock starts)
     return data
 
@@ -95,7 +95,7 @@ def data_module(model: str, path: Path) -> Any:
 def open_index(model: str, path: Path) -> tuple[int, float, float]:
     """Rows, seconds, and the peak GB of the largest process."""
     data, started = data_module(model, path), time.perf_counter()
-    data.verify("fit")
+    data.ready("fit")
     seconds = time.perf_counter() - started
     peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return len(data.dataset("train")), seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e9

@@ -7,13 +7,16 @@ if TYPE_CHECKING:
     from vl_lightning.batching.sampler import GroupBatchSampler
     from vl_lightning.checkpoint.io import AdapterCheckpointIO
     from vl_lightning.data.row import Row
+    from vl_lightning.data.sample import Sample
     from vl_lightning.datamodule import VLDataModule
     from vl_lightning.errors import RowError, UserError
     from vl_lightning.heads.base import Head, RowStates
     from vl_lightning.inference import Assistant, load
     from vl_lightning.module import VLModule
-    from vl_lightning.objectives import DPO, GRPO, SFT, Objective, Policy, Scored, Term
+    from vl_lightning.objectives import DPO, GRPO, KTO, SFT, Objective, Policy, Scored, Term
     from vl_lightning.options import Checkpointing, Generation, Hub, LoRA, Optimizer, Scheduler, Source, Synthetic
+    from vl_lightning.pack import Batch, StepTotals
+    from vl_lightning.rollouts import Drawn, Engine, Episode, Rollouts, Weights
     from vl_lightning.strategies.fsdp import FSDP2Strategy
     from vl_lightning.strategies.zero import ZeroStrategy
     from vl_lightning.training.checkpointer import Checkpointer
@@ -21,24 +24,27 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
-    "AdapterCheckpointIO", "Assistant", "Checkpointer", "Checkpointing", "DPO", "FSDP2Strategy", "GRPO", "Generation",
-    "GroupBatchSampler", "Head", "Hub", "LoRA", "Objective", "Optimizer", "Policy", "Row", "RowError", "RowStates",
-    "SFT", "Scheduler", "Scored", "Source", "Synthetic", "Term", "UserError", "VLDataModule", "VLModule",
-    "ZeroStrategy", "load",
+    "AdapterCheckpointIO", "Assistant", "Batch", "Checkpointer", "Checkpointing", "DPO", "Drawn", "Engine", "Episode",
+    "FSDP2Strategy", "GRPO", "Generation", "GroupBatchSampler", "Head", "Hub", "KTO", "LoRA", "Objective", "Optimizer",
+    "Policy", "Rollouts", "Row", "RowError", "RowStates", "SFT", "Sample", "Scheduler", "Scored", "Source",
+    "StepTotals", "Synthetic", "Term", "UserError", "VLDataModule", "VLModule", "Weights", "ZeroStrategy", "load",
 ]  # fmt: skip
 
 # Imported on first use, because torch and transformers take seconds to load.
 _HOMES = {
     "checkpoint.io": ["AdapterCheckpointIO"],
     "data.row": ["Row"],
+    "data.sample": ["Sample"],
     "batching.sampler": ["GroupBatchSampler"],
     "datamodule": ["VLDataModule"],
     "errors": ["RowError", "UserError"],
     "heads.base": ["Head", "RowStates"],
     "inference": ["Assistant", "load"],
     "module": ["VLModule"],
-    "objectives": ["DPO", "GRPO", "Objective", "Policy", "SFT", "Scored", "Term"],
+    "objectives": ["DPO", "GRPO", "KTO", "Objective", "Policy", "SFT", "Scored", "Term"],
     "options": ["Checkpointing", "Generation", "Hub", "LoRA", "Optimizer", "Scheduler", "Source", "Synthetic"],
+    "pack": ["Batch", "StepTotals"],
+    "rollouts": ["Drawn", "Engine", "Episode", "Rollouts", "Weights"],
     "strategies.fsdp": ["FSDP2Strategy"],
     "strategies.zero": ["ZeroStrategy"],
     "training.checkpointer": ["Checkpointer"],

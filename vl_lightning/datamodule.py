@@ -5,10 +5,10 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, cast, get_type_hints
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, get_type_hints
 
 import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
@@ -19,7 +19,7 @@ from vl_lightning.batching.feature_cache import FeatureCache
 from vl_lightning.batching.loader import BatchMaker, PackLoader, TrainLoader, Workers, shared_memory_holds
 from vl_lightning.batching.pace import Pace, run_seed
 from vl_lightning.batching.packing import Packer
-from vl_lightning.batching.sampler import GroupBatchSampler, PackRows, Splitter, evaluation_packs
+from vl_lightning.batching.sampler import GroupBatchSampler, PackRows, Splitter, evaluation_steps
 from vl_lightning.batching.summary import problem_list
 from vl_lightning.console import say
 from vl_lightning.data.dataset import Dataset
@@ -28,10 +28,10 @@ from vl_lightning.data.fitting import fitting_limits
 from vl_lightning.data.parallel import usable_cpus
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.sources import SourceOpener, as_sources, held_tables
-from vl_lightning.earlier_rows import EarlierRows
+from vl_lightning.data_needs import DataNeeds
 from vl_lightning.errors import UserError, require, require_choice
 from vl_lightning.files import cache_root
-from vl_lightning.objectives import Objective
+from vl_lightning.model.attention import require_within_window
 from vl_lightning.options import (
     USUAL_ANSWER_TOKENS,
     Generation,
@@ -60,29 +60,6 @@ else:
 _MOST_BYTES_A_TOKEN = 1 << 15  # of patches or cached features
 _PACKS_ANSWERED_TOGETHER = 8  # at most; the sampler takes fewer where memory is short
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
-
-
-@dataclass(frozen=True)
-class DataNeeds:
-    """What the data depend on in a model. None of it holds weights."""
-
-    tuning: Tuning
-    token_loss: bool
-    generation: Generation
-    generates: frozenset[str]
-    """The splits whose answers are generated."""
-    knows_captions: bool
-    """The model has learned a record's `text` as the answer."""
-    templates: Templates
-    """Those that the weights were validated with, for sources that set none."""
-    earlier: EarlierRows
-    objective: Objective
-
-
-class Model(Protocol):
-    def data_needs(self, given: Preprocessing, is_fit: bool) -> DataNeeds: ...
-
-    def features_key(self) -> str | None: ...
 
 
 class VLDataModule(LightningDataModule):
@@ -191,8 +168,10 @@ class VLDataModule(LightningDataModule):
             video_max_pixels,
             processor_path and str(processor_path),
         )
-        self.feature_caches: dict[str, FeatureCache | None] = {}
-        """By split, from when its loader is made."""
+        self.feature_caches: dict[str, FeatureCache] = {}
+        """Of the splits that cache features, from when the weights are loaded. They share one."""
+        self.advice: list[str] = []
+        """The objective's, on the training rows."""
         self.kept_rows: dict[str, Any] = {}
         """What a checkpoint must hold for a resume to have the same rows."""
         self.predicted_rows: Callable[[], int] = int
@@ -200,21 +179,34 @@ class VLDataModule(LightningDataModule):
         self._datasets: dict[str, Dataset] = {}
         self._loaders: dict[str, PackLoader] = {}
         self._chosen_limits: dict[str, int] = {}
+        self._asked: tuple[DataNeeds, Preprocessing] | None = None
         arguments |= {split: [str(source.path) for source in sources] for split, sources in self.sources.items()}
         self.save_hyperparameters({"data": as_plain(arguments | {"transform": self.transform and self.transform.name})})
 
-    def attach(self, model: Model, splits: Sequence[str] = ()) -> None:
-        """Takes what it needs to know of the model, and keeps no reference to it. Media are made to fit in `splits`."""
+    def serve(self, needs: DataNeeds) -> None:
+        """Takes what a module needs. The splits are indexed again if that has changed, or if held records have."""
         self._datasets = {
             split: dataset
             for split, dataset in self._datasets.items()
             if not any(table.has_changed for table in held_tables(dataset.files))
         }
-        is_fit = "train" in splits or not splits and self.has("train")
-        self._take_needs(model, is_fit)
+        given = replace(self._given_preprocessing, **self._chosen_limits)  # type: ignore[arg-type]
+        preprocessing = given.over(needs.preprocessing)
+        if (needs, preprocessing) == self._asked:
+            return
+        self._asked = (needs, preprocessing)
+        self.needs = replace(needs, tuning=needs.tuning.with_preprocessing(preprocessing))
+        self.family = needs.tuning.spec.family
+        self.frontend = needs.tuning.spec.frontend
+        self._datasets = {}
+        vars(self).pop("encoder", None)
+
+    def fit_media(self, splits: Sequence[str]) -> None:
+        """Chooses pixel limits, where the user gave none, under which the rows of these splits are short enough."""
+        assert self._asked is not None
         datasets = [self.dataset(split) for split in splits if self.has(split)]
         tuning = self.needs.tuning
-        room = self.max_length - self._to_sample("".join(splits[:1]))
+        room = self.max_length - self.needs.to_sample(splits[0])
         limits = fitting_limits(
             datasets, tuning.preprocessing, room, lambda tried: self._encoder(tuning.with_preprocessing(tried))
         )
@@ -223,15 +215,7 @@ class VLDataModule(LightningDataModule):
             say(f"Some media would make rows longer than data.max_length, so this uses {chosen}. A fit saves that.")
         if limits:
             self._chosen_limits |= limits
-            self._take_needs(model, is_fit)
-
-    def _take_needs(self, model: Model, is_fit: bool) -> None:
-        given = replace(self._given_preprocessing, **self._chosen_limits)  # type: ignore[arg-type]
-        needs = model.data_needs(given, is_fit)
-        if needs != getattr(self, "needs", None):
-            self.needs, self._datasets = needs, {}
-            self.family, self.frontend = needs.tuning.spec.family, needs.tuning.spec.frontend
-            vars(self).pop("encoder", None)
+            self.serve(self._asked[0])
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -245,7 +229,8 @@ class VLDataModule(LightningDataModule):
     @property
     def generation(self) -> Generation:
         """With a limit that the rows' own answers fit in, where neither the user nor the weights set one."""
-        given, sampled = self.needs.generation, self.needs.objective.max_new_tokens
+        given = self.needs.generation
+        sampled = self.needs.to_sample("val")
         if given.max_new_tokens or sampled:
             return replace(given, max_new_tokens=given.max_new_tokens or sampled)
         longest = max(
@@ -262,12 +247,10 @@ class VLDataModule(LightningDataModule):
             for place, source in enumerate(sources)
         }
 
-    def _to_sample(self, split: str) -> int:
-        return 0 if split == "predict" else self.needs.objective.max_new_tokens
-
     def planned_rows(self, split: str) -> np.ndarray:
         """The index's table, with what each row takes of a pack."""
-        copies, to_sample = (self.needs.objective.generations, self._to_sample(split)) if split == "train" else (1, 0)
+        copies = self.needs.copies if split == "train" else 1
+        to_sample = self.needs.to_sample(split) if split == "train" else 0
         columns = costs.with_text_prefixes(self.dataset(split).columns)
         return costs.with_variants(columns, copies, to_sample, self.prefix_cost)
 
@@ -302,7 +285,7 @@ class VLDataModule(LightningDataModule):
             sources = [self.needs.templates.as_fallback().under(source) for source in self.sources[origin]]
             earlier = self.needs.earlier
             files = opener.files(sources, origin, deep)
-            whole = Dataset(files, self.max_length, self._to_sample(split), earlier.unfetched(origin))
+            whole = Dataset(files, self.max_length, self.needs.to_sample(split), earlier.unfetched(origin))
             if origin == "train":
                 self.kept_rows = earlier.kept(whole, self.val_fraction, self.on_error == "skip")
             if origin == "train" and self.val_fraction:
@@ -321,11 +304,10 @@ class VLDataModule(LightningDataModule):
         first, *others = _SPLITS[stage]
         return [first, *filter(self.has, others)]
 
-    def ready(self, model: Model, stage: str) -> None:
-        self.attach(model, self.splits(stage))
-        self.verify(stage)
-
-    def verify(self, stage: str) -> None:
+    def ready(self, stage: str) -> None:
+        """Indexes the stage's splits, and refuses what is wrong with them."""
+        require(self._asked, "A VLDataModule makes its rows for a VLModule. Give both to the Trainer.")
+        self.fit_media(self.splits(stage))
         for split in self.splits(stage):
             self.verify_split(split)
 
@@ -350,7 +332,11 @@ class VLDataModule(LightningDataModule):
                     f"{dataset.where(number)} has no rejected answer, and model.objective takes pairs. Name its keys, "
                     "as in `columns: {chosen: better, rejected: worse}`, or remove the row."
                 )
+        if split == "train":
+            self.advice = self.needs.objective.review(dataset.notes, self.global_batch_size)
         tuning = self.needs.tuning
+        longest = int(dataset.columns["longest"].max()) + self.needs.to_sample(split)
+        require_within_window(tuning.spec.config, longest, f"A row of data.{split}")
         for place, name in enumerate(tuning.heads if split == "train" else ()):
             unused = ", ".join(sorted(set().union(*dataset.unused.values()))[:20]) or "none"
             require(
@@ -373,7 +359,7 @@ class VLDataModule(LightningDataModule):
             rank=rank,
             world_size=world_size,
             heads=len(self.needs.tuning.heads),
-            repeats=self.needs.objective.updates,
+            repeats=self.needs.updates,
             **self.order,  # type: ignore[arg-type]
         )
 
@@ -399,32 +385,32 @@ class VLDataModule(LightningDataModule):
     def prepare_data(self) -> None:
         """One process on each node downloads and indexes, while the others wait with no time limit."""
         with suppress(UserError):  # `setup` raises it on every rank
-            self.ready(cast(Model, self.trainer.lightning_module), self.trainer.state.fn.value)  # type: ignore[union-attr]
+            self.ready(self.trainer.state.fn.value)  # type: ignore[union-attr]
 
     def setup(self, stage: str) -> None:
-        self.ready(cast(Model, self.trainer.lightning_module), stage)
+        self.ready(stage)
         self.feature_caches = {}
         if stage == "fit":
             self.train_sampler = self.sampler(self.trainer.global_rank, self.trainer.world_size)
             self.pace = Pace(self.trainer, self.train_sampler.plan.steps_per_epoch)
             self.train_sampler.accumulation = self.pace.given_accumulation
             self.train_sampler.fit_accumulation(self.pace.epochs)
-            longest, copies = int(self.dataset("train").columns["tokens"].max()), self.needs.objective.generations
+            longest = int(self.dataset("train").columns["tokens"].max())
             self.train_sampler.accumulation *= costs.packs_for_a_group(
-                longest, copies, self._to_sample("train"), self.prefix_cost, self.max_pack_tokens
+                longest, self.needs.copies, self.needs.to_sample("train"), self.prefix_cost, self.max_pack_tokens
             )
 
     def teardown(self, stage: str) -> None:
         for loader in self._loaders.values():
             loader.close()
-        for cache in filter(None, self.feature_caches.values()):
+        for cache in set(self.feature_caches.values()):
             cache.flush()
         # The program may edit its records before the next run.
         self._datasets = {split: dataset for split, dataset in self._datasets.items() if not held_tables(dataset.files)}
 
     def train_dataloader(self) -> TrainLoader:
-        group = self.train_sampler.accumulation * self.needs.objective.prepares
-        loader = TrainLoader(self._maker("train"), self.train_sampler, self._workers(), self.pace.position, group)
+        groups = [self.train_sampler.accumulation] if self.needs.goes_by_steps("train") else []
+        loader = TrainLoader(self._maker("train"), self.train_sampler, self._workers(), self.pace.position, groups)
         self._loaders["train"] = self.train_loader = loader
         return loader
 
@@ -449,8 +435,7 @@ class VLDataModule(LightningDataModule):
         if is_synthetic or not dataset.columns["media_key"].any():
             return False
         if split == "train" and (
-            self.pace.epochs * self.needs.objective.updates > 1
-            or dataset.weights[dataset.columns["media_key"] != 0].max() > 1
+            self.pace.epochs * self.needs.updates > 1 or dataset.weights[dataset.columns["media_key"] != 0].max() > 1
         ):
             return True
         return split == "val" and self.trainer.state.fn == "fit" or dataset.repeats_media
@@ -460,41 +445,45 @@ class VLDataModule(LightningDataModule):
         generates = split in self.needs.generates
         sharing = (self.shares_prefixes, self.family.prefix_cost)
         splitter = Splitter(self.planned_rows(split)[first:], self.max_pack_tokens, trainer.world_size, *sharing)
-        window = math.ceil(self.global_batch_size / trainer.world_size) * trainer.world_size
+        by_steps = self.needs.goes_by_steps(split)
+        size = self.global_batch_size
+        if not by_steps:  # then no score depends on it
+            size = math.ceil(size / trainer.world_size) * trainer.world_size
         padded = generates and not self.family.shares_prefixes
-        packs = evaluation_packs(splitter, window, trainer.global_rank, padded, len(self.needs.tuning.heads))
+        steps = evaluation_steps(splitter, size, trainer.global_rank, padded, len(self.needs.tuning.heads))
+        packs = [pack for step in steps for pack in step]
         for pack in packs if first else []:
             pack[:] = [first + number for number in pack]
         if not packs:  # all is done, and Lightning would call no hook
             packs = [PackRows()]
             packs[0].step = StepTotals()
-        group = _PACKS_ANSWERED_TOGETHER * (generates or self.needs.objective.prepares)
-        self._loaders[split] = PackLoader(self._maker(split), packs, self._workers(), group)
+        groups = []
+        if by_steps:
+            groups = [len(step) for step in steps]
+        elif generates:
+            groups = [_PACKS_ANSWERED_TOGETHER]
+        self._loaders[split] = PackLoader(self._maker(split), packs, self._workers(), groups)
         return self._loaders[split]
 
     def _maker(self, split: str) -> BatchMaker:
-        dataset = self.dataset(split)
-        generation = self.generation if split in self.needs.generates else None
-        encoder = self.encoder if any(isinstance(file.source, ChatSource) for file in dataset.files) else None
-        packer = self.packer(encoder, with_prompts=generation is not None)
+        is_answered = split in self.needs.generates and not self.needs.to_sample(split)
+        generation = self.generation if is_answered else None
+        packer = replace(self.packer(split), with_prompts=is_answered)
         to_answer = None
-        if encoder and split != "train":
-            to_answer = partial(encoder.to_answer, predicting=split == "predict", generation=generation)
-        self.feature_caches[split] = cache = self._feature_cache() if self.caches_features(split) else None
+        if self._has_chats(split) and split != "train":
+            to_answer = partial(self.encoder.to_answer, predicting=split == "predict", generation=generation)
         augment = partial(self.transform.load, run_seed()) if self.transform and split == "train" else None
-        return BatchMaker(dataset, packer, cache, to_answer, augment, self.needs.objective.takes == "prompts")
+        cache = self.feature_caches.get(split)
+        return BatchMaker(self.dataset(split), packer, cache, to_answer, augment, self.needs.sends_samples(split))
 
-    def packer(self, encoder: Encoder | None, with_prompts: bool = False) -> Packer:
+    def _has_chats(self, split: str) -> bool:
+        """Synthetic rows and presets need no processor."""
+        return any(isinstance(file.source, ChatSource) for file in self.dataset(split).files)
+
+    def packer(self, split: str) -> Packer:
         with_frames = any(head.uses_frames for head in self.needs.tuning.heads.values())
-        head_tokens = encoder.head_tokens if encoder else {}
-        return Packer(self.frontend, self.shares_prefixes, head_tokens, with_frames, with_prompts)
-
-    def _feature_cache(self) -> FeatureCache | None:
-        """One for all splits, and none if the tower trains."""
-        if existing := next(filter(None, self.feature_caches.values()), None):
-            return existing
-        key = cast(Model, self.trainer.lightning_module).features_key()
-        return FeatureCache(self.cache, key, int(self.feature_cache_gb * 1e9)) if key else None
+        head_tokens = self.encoder.head_tokens if self._has_chats(split) else {}
+        return Packer(self.frontend, self.shares_prefixes, head_tokens, with_frames)
 
     def _workers(self) -> Workers:
         on_gpu = self.trainer.strategy.root_device.type == "cuda"

@@ -21,7 +21,7 @@ from vl_lightning.data.row import Row
 from vl_lightning.errors import UserError, did_you_mean, require
 from vl_lightning.metrics.predictions import prediction_record
 from vl_lightning.model.network import Network
-from vl_lightning.model.sampling import Request, Vocabulary
+from vl_lightning.model.sampling import Request
 from vl_lightning.options import Generation, LoRA, Source, as_options
 from vl_lightning.pack import moved
 from vl_lightning.templates import Templates
@@ -218,7 +218,7 @@ class Assistant:
         )
         sample = encoder.to_answer(encoder.encode(row, predicting=True), predicting=True, generation=options)
         packer = Packer(encoder.frontend, False, encoder.head_tokens, with_frames=True, with_prompts=encoder.token_loss)
-        pack = packer.pack([(0, sample)], {item.key: (item.load(), False) for item in sample.media})
+        pack = packer.pack([sample], {item.key: (item.load(), False) for item in sample.media})
         network = self._network
         device = self.model.device
         pack = moved(pack, device)
@@ -230,10 +230,10 @@ class Assistant:
                 network.eval()
                 if encoder.token_loss:
                     seeds = [[int(torch.randint(1 << 62, ())) if options.temperature else 0]]
-                    request = Request(Vocabulary(encoder.chat.tokenizer, encoder.frontend.markers), options, seeds)
+                    request = Request(encoder.vocabulary, options, seeds)
                     [[[answer]]] = network.sample([pack], None, request, keep=True)
                 if network.heads:
-                    by_head = network(pack=pack, predict=True).head_predictions
+                    by_head = network(pack=pack, predict=True, with_hidden=False).head_predictions
                     of_heads = {name: values[0] for name, values in by_head.items()}
         finally:
             network.train(was_training)

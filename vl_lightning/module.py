@@ -17,16 +17,15 @@ from transformers import PreTrainedModel
 from vl_lightning.batching.pace import run_seed
 from vl_lightning.checkpoint.weights import find_model
 from vl_lightning.configured import configured
-from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.datamodule import DataNeeds, VLDataModule
 from vl_lightning.errors import UserError, require, require_choice, require_extra
 from vl_lightning.export.folder import merged_base
-from vl_lightning.files import digest, seed_of
+from vl_lightning.files import seed_of
 from vl_lightning.heads.base import Head
 from vl_lightning.heads.runner import describe_heads, make_heads
 from vl_lightning.metrics import Scorer
 from vl_lightning.model.network import Network, Outputs
-from vl_lightning.objectives import SFT, Objective, Scored, Term, Terms
+from vl_lightning.objectives import SFT, Objective, Term, Terms
 from vl_lightning.options import (
     PARTS,
     Generation,
@@ -48,9 +47,10 @@ from vl_lightning.training.needs import data_needs
 from vl_lightning.training.network_setup import load_subclass_tensors
 from vl_lightning.training.predictions import pack_lines
 from vl_lightning.training.preflight import check_callbacks
-from vl_lightning.training.row_scores import PackResult, pack_loss
+from vl_lightning.training.row_scores import PackResult, pack_loss, zero_loss
 from vl_lightning.training.settings import Settings
 from vl_lightning.training.stage import Stage
+from vl_lightning.training.step import Step
 from vl_lightning.training.tally import Tally
 from vl_lightning.training.trained import Trained
 from vl_lightning.tuning.adapter import OWN_PREFIX, Description
@@ -85,7 +85,7 @@ class VLModule(LightningModule):
         trust_heads: Import the head classes that the adapter in `name_or_path` names.
         config_overrides: Values to change in the model's config, such as {text_config: {num_hidden_layers: 4}}.
         random_weights: Build the model from its config alone, to try out a cluster.
-        objective: What to minimise: SFT, DPO, GRPO or your own, as {class_path, init_args}. Null: SFT.
+        objective: What to minimise: SFT, DPO, KTO, GRPO or your own, as {class_path, init_args}. Null: SFT.
         predictions_path: Where `predict` and `test` write their predictions. Null: in the run's folder.
         compile: Compile the blocks, one at a time. auto: on a GPU, for a run that is long enough to gain.
         revision: The branch, tag or commit of a Hub id. Null: the newest, or on a resume the run's own.
@@ -172,6 +172,8 @@ class VLModule(LightningModule):
         self._builder = Builder()
         self._stage: Stage | None = None
         self._last_fit: Stage | None = None
+        self._served: Tuning | None = None
+        """`tuning` with the pixel limits of the last data."""
         self._waiting_weights: Mapping[str, Tensor] | None = None
         self._is_restoring = False
 
@@ -221,10 +223,8 @@ class VLModule(LightningModule):
         """Of the last validation or test."""
         return self.tally.scores
 
-    def data_needs(self, given: Preprocessing, is_fit: bool) -> DataNeeds:
-        needs = data_needs(self.settings, self.tuning, self.trained, given, is_fit, self._run_so_far())
-        self.tuning = needs.tuning
-        return needs
+    def data_needs(self, is_fit: bool) -> DataNeeds:
+        return data_needs(self.settings, self.tuning, self.trained, is_fit, self._run_so_far())
 
     def _run_so_far(self) -> Path | bool:
         """The checkpoint that is about to load, or whether this Trainer has trained this module already."""
@@ -240,14 +240,7 @@ class VLModule(LightningModule):
             "generation": description.settings.get("generation", {}) | self.settings.generation,
             "token_loss_weight": min(self.settings.token_loss_weight, description.settings.get("token_loss_weight", 1)),
         }
-        return self.network, self.tuning, self._builder.dtype, replace(description, settings=settings)
-
-    def features_key(self) -> str | None:
-        """Stands for the weights and arithmetic that make the vision features. None if the tower trains."""
-        if not self.network.tower.is_frozen:
-            return None
-        arithmetic = (self.trainer.precision, self.trainer.strategy.root_device.type, torch.__version__)
-        return digest(self.network.tower.fingerprint(self.placement.gather), arithmetic, self.placement.autocasts)
+        return self.network, self._served or self.tuning, self._builder.dtype, replace(description, settings=settings)
 
     def configure_callbacks(self) -> list[Callback]:
         """Lightning calls this first, for each fit, validation, test or prediction."""
@@ -264,6 +257,7 @@ class VLModule(LightningModule):
         self.coming_checkpoint = coming_checkpoint(trainer)
         if not (self._base and trainer.state.fn == "fit"):  # one may train on from another base, by naming it
             self.spec.require_trained_base()
+        data.serve(self.data_needs(is_fit=trainer.state.fn == "fit"))
         self._stage = Stage(trainer, self.settings, data, self.trained, self._run_so_far())
         self.tally = self._stage.tally
         if trainer.state.fn == "fit":
@@ -276,10 +270,11 @@ class VLModule(LightningModule):
         return self._stage
 
     def setup(self, stage: str) -> None:
+        self._served = self.data.needs.tuning
         self.stage.begin(self._arguments)
 
     def configure_model(self) -> None:
-        self._builder.provide(self, self.tuning, self.trained, self.settings, self.stage.goes_on)
+        self._builder.provide(self, self.data.needs.tuning, self.trained, self.settings, self.stage.goes_on)
         if self._waiting_weights:
             self.load_state_dict(self._waiting_weights)
 
@@ -299,52 +294,66 @@ class VLModule(LightningModule):
         """{"loss": the pack's loss}. Lightning averages that over a step's packs and ranks."""
         trainer = self.trainer
         packs = trainer.accumulate_grad_batches
-        if batch_idx % packs == 0:
+        slot = batch_idx % packs
+        if slot == 0:
             self.tally.packs.clear()  # `lr_find` runs without the callback that takes them
-        self._prepare(batch, "train")
+        self._step.prepare(batch)
+        if self._is_idle(batch):
+            # In a step's last slot DDP waits for every gradient, and the optimizer needs some.
+            owes_gradients = slot == packs - 1 and (trainer.world_size > 1 or not self.tally.packs)
+            return {"loss": zero_loss(self.parameters() if owes_gradients else (), self.device)}
         # Dropout is a function of the position in the run, so a resumed run needs no stored generator.
-        torch.manual_seed(seed_of(run_seed(), trainer.global_step, batch_idx % packs, self.global_rank))
-        return {"loss": pack_loss(self._scored(batch, "train")) * (packs * trainer.world_size)}
+        torch.manual_seed(seed_of(run_seed(), trainer.global_step, slot, self.global_rank))
+        return {"loss": pack_loss(self._scored(batch)) * (packs * trainer.world_size)}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._prepare(batch, "val")
-        self._scored(batch, "val")
+        self._evaluate(batch)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._prepare(batch, "test")
-        self._scored(batch, "test")
+        self._evaluate(batch)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
-        self._prepare(batch, "predict")
-        of_heads = self._outputs(batch, "predict").head_predictions if self.tuning.heads else {}
+        self._step.prepare(batch)
+        of_heads = self._step.outputs(batch.pack).head_predictions if self.tuning.heads else {}
         return pack_lines(batch, of_heads, self.data.dataset("predict"))
 
     def terms(self, batch: Batch, outputs: Outputs) -> Terms:
         """The objective's, the heads' and the router's. A subclass may add its own."""
-        settings, step, rows = self.settings, batch.step, batch.pack.rows
-        own = settings.objective.loss(Scored(batch.pack, outputs.log_probs, outputs.correct), step)
-        terms = {name: replace(term, weight=term.weight * settings.token_loss_weight) for name, term in own.items()}
+        settings = self.settings
+        rows = batch.pack.rows
+        terms = {}
+        for name, term in self._step.objective_terms(batch, outputs).items():
+            terms[name] = replace(term, weight=term.weight * settings.token_loss_weight)
         for place, (name, head) in enumerate(self.tuning.heads.items()):
             counts = [name in row.targets for row in rows]
-            terms[f"{name}/loss"] = Term(outputs.head_losses[name], counts, step.targets[place], head.weight)
+            terms[f"{name}/loss"] = Term(outputs.head_losses[name], counts, batch.step.targets[place], head.weight)
         if outputs.router_losses is not None:
             counts = [row.variant == 0 for row in rows]
             losses = outputs.router_losses * upload(torch.tensor(counts), self.device)
-            terms["router_loss"] = Term(losses, counts, step.rows, settings.router_loss_weight)
+            terms["router_loss"] = Term(losses, counts, batch.step.groups, settings.router_loss_weight)
         return terms
 
-    def _prepare(self, batch: Batch, split: str) -> None:
-        group, batch.group = batch.group, []
-        if group:
-            self.stage.policy(split, self._builder.reference).prepare(group)
+    @property
+    def _has_own_terms(self) -> bool:
+        return getattr(self.terms, "__func__", None) is not VLModule.terms
 
-    def _outputs(self, batch: Batch, split: str) -> Outputs:
-        cache, temperature = self.data.feature_caches[split], self.settings.objective.temperature
-        return self.network(pack=batch.pack, cache=cache, predict=split != "train", temperature=temperature)
+    @property
+    def _step(self) -> Step:
+        return self.stage.step(self._builder.reference)
 
-    def _scored(self, batch: Batch, split: str) -> Terms:
+    def _is_idle(self, batch: Batch) -> bool:
+        """An empty pack runs only to keep ranks in step: sharded ones, or those whose `terms` may log together."""
+        keeps_step = self.placement.shards_optimizer or self._has_own_terms and self.trainer.world_size > 1
+        return not batch.pack.rows and not keeps_step
+
+    def _evaluate(self, batch: Batch) -> None:
+        self._step.prepare(batch)
+        if not self._is_idle(batch):
+            self._scored(batch)
+
+    def _scored(self, batch: Batch) -> Terms:
         """The tally is given the terms, for the log."""
-        outputs = self._outputs(batch, split)
+        outputs = self._step.outputs(batch.pack, with_hidden=self._has_own_terms)
         terms = self.terms(batch, outputs)
         self.tally.packs.append(PackResult(batch, terms, outputs.head_predictions))
         return terms

@@ -25,7 +25,7 @@ def normalize(patches: Tensor, stats: PixelStats | None) -> Tensor:
     """(patches, channels * values) uint8 -> float32. Without `stats` the patches are floats already."""
     if stats is None:
         return patches
-    mean, std = (torch.tensor(values)[:, None].mul(255).to(patches.device, non_blocking=True) for values in stats)
+    mean, std = torch.tensor(stats)[:, :, None].mul(255).to(patches.device, non_blocking=True)
     return patches.unflatten(1, (len(mean), -1)).float().sub_(mean).div_(std).flatten(1)
 
 
@@ -114,8 +114,9 @@ class Generated(NamedTuple):
     """It reached `max_new_tokens` before its end."""
     ids: Sequence[int] = ()
     """As drawn, through the end token."""
-    entropy: float = 0.0
-    """The sum over its tokens. 0 when they are chosen greedily."""
+    log_probs: Sequence[float] = ()
+    entropies: Sequence[float] = ()
+    """Of each id, and of what it was drawn from. There are none for ids that were chosen greedily."""
 
 
 @dataclass
@@ -142,6 +143,9 @@ class PackedRow:
     """Of its row among those that were packed."""
     variant: int = 0
     """Of this sequence among its row's."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, float] = field(default_factory=dict)
+    """Both are its sample's."""
 
 
 @dataclass
@@ -163,12 +167,13 @@ class Pack:
     label_ids: Tensor  # (labels,)
     label_weights: Tensor  # (labels,)
     label_rows: Tensor  # (labels,) into `rows`
+    last_positions: Tensor  # (rows,) of each row's last token
     read_positions: Tensor
     """Every position whose final state a loss or a head reads."""
     prompts: "Pack | None" = None
     """The same rows without their last answer, to generate from. Its media are those of this pack."""
     extras: dict[str, Any] = field(default_factory=dict)
-    """What an objective's `prepare` leaves for its `loss`."""
+    """The samples' `values` as (rows,) and `token_values` as (labels,), and what an objective's `prepare` adds."""
 
 
 @dataclass(frozen=True)
@@ -183,12 +188,33 @@ class Problem:
 
 @dataclass
 class StepTotals:
-    """Counts over a whole optimizer step, on all ranks: the denominators of its losses."""
+    """Counts of the samples of a whole step, on all ranks: the denominators of its losses."""
 
     rows: int = 0
+    """Sequences, as in `Pack.rows`."""
     labels: int = 0
     targets: list[int] = field(default_factory=list)
     """Rows with a target, for each head."""
+    groups: int = 0
+    """Rows of the data. A pair, or a prompt with all its samples, is one."""
+    idle: int = 0
+    """Of `rows`: those that teach nothing, and are in no pack."""
+
+    @classmethod
+    def of(cls, samples: Sequence["Sample"], heads: Sequence[str]) -> "StepTotals":
+        labels = sum(sample.label_count for sample in samples)
+        targets = [sum(name in sample.targets for sample in samples) for name in heads]
+        return cls(len(samples), labels, targets, sum(sample.variant == 0 for sample in samples))
+
+    @classmethod
+    def joined(cls, parts: Sequence["StepTotals"]) -> "StepTotals":
+        return cls(
+            sum(part.rows for part in parts),
+            sum(part.labels for part in parts),
+            [sum(counts) for counts in zip(*(part.targets for part in parts), strict=True)],
+            sum(part.groups for part in parts),
+            sum(part.idle for part in parts),
+        )
 
 
 class Batch:
@@ -199,12 +225,14 @@ class Batch:
         self.step = step
         self.broken = broken
         """Rows that passed the index but failed to load, by number."""
-        self.samples: list[tuple[int, Sample]] = []
-        """For objectives that pack the rows anew: each row's number and tokens."""
+        self.samples: list[Sample] = []
+        """What the pack was made of, by `place`. Only for an objective that prepares, or rolls out."""
         self.group: list[Batch] = []
         """On the first of several batches that are prepared or answered together: all of them."""
         self.answers: list[Generated] | None = None
         """For each of the pack's rows, by its `place`."""
+        self.rewards: dict[str, np.ndarray] | None = None
+        """Likewise those answers' rewards, by name, where an evaluation rolls out."""
 
     def to(self, device: torch.device, **_: Any) -> "Batch":
         """In place, since the loader yields the batches of a group again, each in its turn."""
@@ -227,5 +255,10 @@ def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, list):
         return [_mapped(item, change) for item in value]
     if isinstance(value, Pack | PackedRow | PackedMedia | Visibility):
-        return dataclasses.replace(value, **{name: _mapped(item, change) for name, item in vars(value).items()})
+        fields = {name: _mapped(item, change) for name, item in vars(value).items()}
+        if isinstance(value, Pack):
+            fields["extras"] = {
+                name: change(item) if isinstance(item, Tensor) else item for name, item in value.extras.items()
+            }
+        return dataclasses.replace(value, **fields)
     return value

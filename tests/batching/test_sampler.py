@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from vl_lightning import GroupBatchSampler
-from vl_lightning.batching.sampler import Splitter, evaluation_packs
+from vl_lightning.batching.sampler import Splitter, evaluation_steps
 from vl_lightning.data.index import COLUMNS
 from vl_lightning.errors import UserError
 
@@ -138,7 +138,7 @@ def test_evaluation_packs_cover_each_row_once(padded):
     for random, rows, options in cases():
         world_size, limit = int(random.integers(1, 4)), options["max_pack_tokens"]
         splitter = Splitter(rows, limit, world_size, share_prefixes=True)
-        ranks = [evaluation_packs(splitter, 4 * world_size, rank, padded) for rank in range(world_size)]
+        ranks = [sum(evaluation_steps(splitter, 4 * world_size, rank, padded), []) for rank in range(world_size)]
         assert members(map(members, ranks)) == list(range(len(rows))) and len(set(map(len, ranks))) == 1
         for pack in (pack for packs in ranks for pack in packs if len(pack) > 1):
             assert (len(pack) * rows["tokens"][pack].max() if padded else cost(rows, pack)) <= limit

@@ -185,7 +185,9 @@ def test_a_checkpoint_replaces_the_link_to_one_again_and_again(run):
     for _ in "12":
         write_checkpoint(last, read_checkpoint(run / "checkpoints/step-000002"))
     assert sorted(os.listdir(last.parent)) == ["last.ckpt", "step-000001", "step-000002"]
-    assert read_checkpoint(last).state["step"] == 2 and read_checkpoint(last.with_name("step-000001")).state["step"] == 1
+    assert (
+        read_checkpoint(last).state["step"] == 2 and read_checkpoint(last.with_name("step-000001")).state["step"] == 1
+    )
 
 
 def mutated(content, chance):

@@ -41,7 +41,8 @@ def test_a_limit_of_the_users_stays_and_the_row_is_refused(models, large, tmp_pa
 
 def fitted(base, rows, folder, **options):
     data = VLDataModule(write_rows(folder / "rows.jsonl", rows), max_length=120, on_error="skip", **options)
-    data.attach(VLModule(base), ["train"])
+    data.serve(VLModule(base).data_needs(is_fit=True))
+    data.fit_media(["train"])
     dataset = data.dataset("train")
     grids = {int(row): dataset.sample(number).media[0].grid for number, row in enumerate(dataset.input_rows)}
     return grids, data

@@ -112,7 +112,7 @@ def test_check_counts_repeats_of_training_rows_and_answers_that_would_be_cut(mod
 def test_a_split_that_cannot_be_made_says_why(rows, message, models, tmp_path):
     write_image(tmp_path / "a.png")
     with pytest.raises(UserError, match=message):
-        attached(models(), write_rows(tmp_path / "rows.jsonl", rows), val_fraction=0.5).verify("fit")
+        attached(models(), write_rows(tmp_path / "rows.jsonl", rows), val_fraction=0.5).ready("fit")
 
 
 @pytest.mark.parametrize(

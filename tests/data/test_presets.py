@@ -148,7 +148,7 @@ def outcome(path, frontend):
         except RowError:
             result = "bad row"
             continue
-        pack = Packer(frontend).pack([(0, sample)], {item.key: (item.load(), False) for item in sample.media})
+        pack = Packer(frontend).pack([sample], {item.key: (item.load(), False) for item in sample.media})
         assert pack.input_ids.dtype == pack.label_ids.dtype == torch.long and pack.label_weights.isfinite().all()
         assert pack.positions.min() >= 0 and pack.label_ids.min() >= 0
         assert not sample.media or len(pack.pixels) == 4 * sum(item.tokens for item in pack.media)

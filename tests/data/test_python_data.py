@@ -64,7 +64,7 @@ def test_rows_that_are_added_later_count(models):
     held += records(3, first_seed=5)
     with pytest.raises(UserError, match="changed its length while it was in use"):
         data.dataset("train").sample(0)
-    data.attach(VLModule(models()))
+    data.serve(VLModule(models()).data_needs(is_fit=True))
     assert len(data.dataset("train")) == 5
     held[0] = held[0] | {"answer": "A" * 40}
     data.teardown("fit")

@@ -61,4 +61,4 @@ def test_an_impossible_shape_is_refused(shape, message, models):
 
 def test_answers_cannot_be_generated_for_it(models):
     with pytest.raises(UserError, match="only for chats"):
-        attached(models(), None, predict="synthetic").verify("predict")
+        attached(models(), None, predict="synthetic").ready("predict")

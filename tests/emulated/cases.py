@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from vl_lightning import DPO, GRPO, Checkpointer, LoRA, UserError, load
 from vl_lightning.families.registry import FAMILIES
-from vl_lightning.model.sampling import Request, Vocabulary
+from vl_lightning.model.sampling import Request
 from vl_lightning.options import Generation
 from vl_lightning.pack import moved
 from vl_lightning.selftest.bench import Bench
@@ -70,7 +70,7 @@ def test_a_dense_pass_never_waits_and_sampling_seldom_does(family, models, mixed
         loss.backward()
         assert not pretend_gpu.waits
 
-        vocabulary = Vocabulary(module.data.encoder.chat.tokenizer, module.data.frontend.markers)
+        vocabulary = module.data.encoder.vocabulary
         request = Request(vocabulary, Generation(17, 1.0, 0.9, 50, 1.1), [[1, 2, 3]], copies=2)
         with torch.autocast("cuda", torch.bfloat16):
             module.network.eval().sample([pack], None, request, keep=False)

@@ -7,7 +7,7 @@ from commands import run_cli
 from media_files import write_image
 from runs import history
 
-from vl_lightning.model.sampling import Vocabulary
+from vl_lightning.data.vocabulary import Vocabulary
 from vl_lightning.pack import Generated
 
 

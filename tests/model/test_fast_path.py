@@ -113,14 +113,19 @@ def test_no_dense_mask_no_full_logits_and_no_wait_for_each_layer_or_row(family, 
 
 def test_the_last_layer_makes_only_keys_and_values_where_nothing_reads(models, mixed, tmp_path):
     module = fit(models(), mixed[0], tmp_path)
-    pack, last = pack_of(module), module.model.model.language_model.layers[-1]
-    for name, reader in [("q_proj", pack.read_positions), ("o_proj", pack.read_positions), ("v_proj", pack.input_ids)]:
-        with Watch() as watch:
-            module.network(pack=pack)
-            watch.calls.clear()
-            layer = getattr(last.self_attn, name)
-            layer(torch.zeros(1, len(pack.input_ids), layer.in_features))
-        assert {shape[0] for call, shape in watch.calls if call.startswith("mm")} == {len(reader)}
+    pack = pack_of(module)
+    last = module.model.model.language_model.layers[-1].self_attn
+    rows = {}
+    for name in ("q_proj", "o_proj", "v_proj"):
+        layer = getattr(last, name).base_layer
+        layer.register_forward_hook(lambda _, inputs, __, name=name: rows.update({name: inputs[0].shape[1]}))
+        getattr(last, name).enable_adapters(False)  # so that the base layer is called
+    module.network(pack=pack, with_hidden=False)
+    assert rows == {
+        "q_proj": len(pack.read_positions),
+        "o_proj": len(pack.read_positions),
+        "v_proj": len(pack.input_ids),
+    }
     assert len(pack.read_positions) < len(pack.input_ids)
 
 

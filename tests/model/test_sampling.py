@@ -10,7 +10,7 @@ from transformers import AutoProcessor
 from vl_lightning import VLDataModule, VLModule
 from vl_lightning.batching.packing import Packer
 from vl_lightning.model import sampling
-from vl_lightning.model.sampling import Request, Vocabulary
+from vl_lightning.model.sampling import Request
 from vl_lightning.options import Generation
 
 slow = pytest.mark.slow
@@ -24,12 +24,12 @@ class Asker:
         self.module = VLModule(base, generation={"max_new_tokens": 1})
         self.data = VLDataModule(predict=write_rows(folder / "rows.jsonl", rows), num_workers=0)
         trainer(folder).predict(self.module, self.data)
-        self.vocabulary = Vocabulary(self.data.encoder.chat.tokenizer, self.data.frontend.markers)
+        self.vocabulary = self.data.encoder.vocabulary
 
     def pack(self, numbers):
         encoder, dataset = self.data.encoder, self.data.dataset("predict")
-        samples = [(number, encoder.to_answer(dataset.sample(number), True, Generation())) for number in numbers]
-        media = {item.key: (item.load(), False) for _, sample in samples for item in sample.media}
+        samples = [encoder.to_answer(dataset.sample(number), True, Generation()) for number in numbers]
+        media = {item.key: (item.load(), False) for sample in samples for item in sample.media}
         shares = self.data.family.shares_prefixes
         return Packer(encoder.frontend, shares, encoder.head_tokens, False, True).pack(samples, media)
 

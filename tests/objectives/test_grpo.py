@@ -6,7 +6,7 @@ import pytest
 from chats import chat, write_rows
 from commands import run_cli
 from lightning.pytorch import Callback
-from post_training import FixedGRPO, picture_questions, sometimes, trl_grpo, vowels
+from post_training import Fixed, picture_questions, sometimes, trl_grpo, vowels
 from runs import distance, fit, history, weights
 from short_runs import fit_arguments, outcome
 
@@ -75,7 +75,7 @@ class Packs(Callback):
     ],
 )
 def test_the_adapter_equals_trls_on_the_same_samples(ours, theirs, accumulation, models, prompts, start, tmp_path):
-    objective = FixedGRPO([vowels, sometimes], **SMALL | ours)
+    objective = GRPO([vowels, sometimes], engine=Fixed(), **SMALL | ours)
     fit(start, prompts[0], tmp_path, {"objective": objective}, max_steps=3, accumulate_grad_batches=accumulation)
     theirs = theirs | {"num_generations": 4, "max_completion_length": 6}
     expected = trl_grpo(models(), start, prompts[1], tmp_path / "trl", 3, [vowels, sometimes], **theirs)
@@ -86,7 +86,7 @@ def test_the_adapter_equals_trls_on_the_same_samples(ours, theirs, accumulation,
 
 def test_flat_groups_cost_no_pass_and_the_step_is_logged(prompts, start, tmp_path):
     seen = Packs()
-    fit(start, prompts[0], tmp_path, {"objective": FixedGRPO([vowels], **SMALL)}, callbacks=[seen])
+    fit(start, prompts[0], tmp_path, {"objective": GRPO([vowels], engine=Fixed(), **SMALL)}, callbacks=[seen])
     assert {row.number for pack in seen.packs for row in pack.rows} == {0, 1, 2}
     [line] = history(tmp_path)
     assert (line["train/flat_groups"], line["train/truncated_share"]) == (1 / 4, 3 / 16)
@@ -100,25 +100,13 @@ def test_a_step_of_only_flat_groups_changes_nothing_and_warns(prompts, start, tm
 
 
 @pytest.mark.parametrize("family", [pytest.param(name, marks=[slow] * (name != "qwen3_vl")) for name in FAMILIES])
-def test_the_sampler_draws_from_the_probabilities_that_train(family, models, mixed_for, tmp_path, monkeypatch):
+def test_the_sampler_draws_from_the_probabilities_that_train(family, models, mixed_for, tmp_path):
     """And neither they nor the update depend on how the step is divided."""
-    from vl_lightning.model.sampling import _Chooser
-
-    drawn, trained, choose, loss = [], [], _Chooser.__call__, GRPO.loss
-
-    def noting_choice(self, logits, live, step):
-        ids, entropy = choose(self, logits, live, step)
-        drawn.extend((logits / 0.8).log_softmax(dim=1).gather(1, ids[:, None])[:, 0].tolist())
-        return ids, entropy
-
-    monkeypatch.setattr(_Chooser, "__call__", noting_choice)
-    monkeypatch.setattr(
-        GRPO, "loss", lambda self, it, step: trained.extend(it.log_probs.tolist()) or loss(self, it, step)
-    )
     path = write_rows(tmp_path / "rows.jsonl", mixed_for(family)[1][:5])
-    model = {"objective": GRPO([vowels], 3, 5, temperature=0.8, beta=0.01)}
+    model = {"objective": GRPO([vowels], 3, 5, temperature=0.3, beta=0.01)}
     fit(models(family), path, tmp_path / "one", model)
-    assert len(drawn) > 60 and sorted(trained) == pytest.approx(sorted(drawn), abs=1e-3)
+    [line] = history(tmp_path / "one")
+    assert line["train/length"] > 4 and line["train/sampler_gap"] < 1e-4
     if not family.startswith("qwen4"):  # whose indexer breaks ties by a row's padded length
         fit(models(family), path, tmp_path / "split", model, {"max_pack_tokens": 40})
         assert distance(weights(tmp_path / "split/adapter"), weights(tmp_path / "one/adapter")) < 1e-4

@@ -1,21 +1,23 @@
-"""DPO and GRPO under every strategy, on mixed text, image and video rows."""
+"""DPO, KTO, GRPO and objectives of a user's under every strategy, on mixed text, image and video rows."""
 
 import pytest
 import runs
 from chats import chat, write_rows
-from post_training import pairs_of, vowels
+from post_training import Matching, TwoTurns, pairs_of, thumbs_of, vowels
 from strategy_runs import assert_same, fit, fit_here, launch
 
-from vl_lightning import DPO, GRPO, LoRA, UserError
+from vl_lightning import DPO, GRPO, KTO, LoRA, UserError
 
 pytestmark = pytest.mark.slow
-OBJECTIVES = {"dpo": DPO(sft_weight=0.1), "grpo": GRPO([vowels], 3, 5, beta=0.1, updates=2)}
+OBJECTIVES = {"dpo": DPO(sft_weight=0.1), "grpo": GRPO([vowels], 3, 5, beta=0.1, updates=2), "kto": KTO(0.5)}
+OF_USERS = {"vectors": Matching(), "turns": TwoTurns([vowels], 3, 60, temperature=20.0)}
+ROWS = {"dpo": pairs_of, "kto": thumbs_of}
 MODEL = {"lora": LoRA(r=3, alpha=3), "train": ["merger"], "optimizer": {"name": "sgd", "lr": 0.05}}
 
 
 def run(name, kind, models, mixed, root, **options):
-    path = write_rows(root.parent / "rows.jsonl", pairs_of(mixed[1]) if kind == "dpo" else mixed[1])
-    model = MODEL | {"objective": OBJECTIVES[kind], "generation": {"max_new_tokens": 3}}
+    path = write_rows(root.parent / "rows.jsonl", ROWS.get(kind, list)(mixed[1]))
+    model = MODEL | {"objective": (OBJECTIVES | OF_USERS)[kind], "generation": {"max_new_tokens": 3}}
     data = {"val": path, "global_batch_size": 7}  # so one step has a single row, and a rank has none
     return fit(name, models(), path, root, model, data, **{"max_steps": 4} | options)
 
@@ -33,6 +35,12 @@ def test_two_ranks_equal_one_and_any_strategy_resumes(name, kind, alone, models,
     resumed = run("one", kind, models, mixed, tmp_path / "run", ckpt_path=tmp_path / "run/checkpoints/step-000003")
     assert runs.distance(resumed.weights, alone[kind].weights) < 1e-5
     assert_same(resumed, alone[kind], tolerance=3e-4)
+
+
+@pytest.mark.parametrize("kind", OF_USERS)
+def test_a_users_objective_needs_nothing_more_on_sharded_ranks(kind, models, mixed, tmp_path):
+    results = [run(name, kind, models, mixed, tmp_path / name, max_steps=2) for name in ("one", "zero3")]
+    assert runs.distance(results[1].weights, results[0].weights) < 1e-4
 
 
 def fails_on_most_rows(completion_ids, prompts):

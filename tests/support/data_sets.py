@@ -10,7 +10,7 @@ from vl_lightning import VLDataModule, VLModule
 
 def attached(base, train, model=(), **options):
     data = VLDataModule(train, **options)
-    data.attach(VLModule(base, **dict(model)))
+    data.serve(VLModule(base, **dict(model)).data_needs(is_fit=data.has("train")))
     return data
 
 

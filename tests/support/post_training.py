@@ -1,14 +1,16 @@
 """Pairs, prompts and rewards for DPO and GRPO, and TRL's trainers on the same."""
 
+from dataclasses import replace
+
 import torch
+import torch.nn.functional as F
 from chats import chat, stock_inputs, stock_model
 from datasets import Dataset
 from peft import get_peft_model_state_dict
 from PIL import Image
 from transformers import AutoProcessor
 
-from vl_lightning import GRPO
-from vl_lightning.pack import Generated
+from vl_lightning import GRPO, Drawn, Engine, Objective, Rollouts, Term
 
 TRL = {"optim": "sgd", "learning_rate": 0.5, "lr_scheduler_type": "constant", "max_grad_norm": 0, "use_cpu": True}
 TRL |= {
@@ -23,6 +25,11 @@ TRL |= {
 def pairs_of(rows):
     """ms-swift's layout."""
     return [row | {"rejected_response": "Not so" + "!" * number} for number, row in enumerate(rows)]
+
+
+def thumbs_of(rows):
+    """ms-swift's layout."""
+    return [row | {"label": number % 3 > 0} for number, row in enumerate(rows)]
 
 
 def picture_questions(rows):
@@ -65,16 +72,62 @@ def fixed_samples(question, end, copies, longest):
     return [own if len(own) == longest else [*own, end] for own in ids]
 
 
-class FixedGRPO(GRPO):
+class Fixed(Engine):
     """Takes its samples from elsewhere, as one on an inference server would."""
 
-    def sample(self, batches, seeds, policy):
-        def answers(sample):
-            end = int(sample.input_ids[sample.input_ids > 255][-2])  # the <|im_end|> of the user's turn
-            drawn = fixed_samples(sample.exchange.question, end, self.generations, self.max_new_tokens)
-            return [Generated("", ids[-1] != end, ids) for ids in drawn]
+    def __init__(self, copies: int = 4):
+        self.copies = copies
 
-        return [[answers(sample) for _, sample in batch.samples] for batch in batches]
+    async def generate(self, prompt, options, seed, copy):
+        end = int(prompt.input_ids[prompt.input_ids > 255][-2])  # the <|im_end|> of the user's turn
+        return Drawn(fixed_samples(prompt.exchange.question, end, self.copies, options.max_new_tokens)[copy])
+
+    def update(self, weights):
+        pass
+
+
+class SecondThought(Rollouts):
+    """Some episodes get a picture and a second turn, so ranks differ in both."""
+
+    async def play(self, episode):
+        first = await episode.answer()
+        if first.ids[0] % 3 and episode.tell(Image.new("RGB", (32, 32), (first.ids[0] % 256, 0, 0)), "Sure?"):
+            await episode.answer()
+
+
+class TwoTurns(GRPO):
+    rollouts_class = SecondThought
+
+
+class Matching(Objective):
+    """Each row's vector is to find its variant's among those of the whole step, on all ranks."""
+
+    def variants(self, row):
+        return [row, replace(row, turns=(*row.turns[:-1], replace(row.turns[-1], parts=("Again",))))]
+
+    def prepare(self, batches, policy):
+        here = {}
+        for scored in policy.scored(batches):
+            for row, vector in zip(scored.pack.rows, scored.vectors.tolist(), strict=True):
+                here[row.number, row.variant] = vector
+        everywhere = {key: vector for of_rank in policy.from_every_rank(here) for key, vector in of_rank.items()}
+        for batch in batches:
+            batch.pack.extras["step"] = dict(sorted(everywhere.items()))
+
+    def loss(self, scored, step):
+        others = scored.pack.extras["step"]
+        places = [list(others).index((row.number, row.variant)) for row in scored.pack.rows]
+        vectors = scored.vectors.new_tensor(list(others.values()))
+        vectors = vectors.index_copy(0, torch.tensor(places, dtype=torch.long), scored.vectors)
+        whole = matching_loss(vectors[::2], vectors[1::2])
+        # Each row reports the whole loss, and the pack's rows together carry its gradient once.
+        sums = whole.detach() + (whole - whole.detach()) * step.rows / max(len(places), 1)
+        return {"loss": Term(sums.expand(len(places)), [1] * len(places), step.rows)}
+
+
+def matching_loss(first, second):
+    cosines = F.normalize(first) @ F.normalize(second).T
+    return F.cross_entropy(cosines / 0.2, torch.arange(len(first)))
 
 
 def _trl_rows(questions, extra):
@@ -102,13 +155,28 @@ def trl_dpo(base, start, questions, folder, steps, **options):
     return get_peft_model_state_dict(model)
 
 
+def trl_kto(base, start, questions, labels, folder, steps, **options):
+    from trl import KTOConfig, KTOTrainer
+
+    marks = iter(labels)
+
+    def marked(answer):
+        return {"completion": [{"role": "assistant", "content": answer}], "label": next(marks)}
+
+    sizes = {"per_device_train_batch_size": len(questions), "max_length": None, "pad_to_multiple_of": None}
+    config = KTOConfig(str(folder), max_steps=steps, **sizes | TRL | options)
+    model, processor = stock_model(base, start, trainable=True), AutoProcessor.from_pretrained(base)
+    KTOTrainer(model, args=config, train_dataset=_trl_rows(questions, marked), processing_class=processor).train()
+    return get_peft_model_state_dict(model)
+
+
 def trl_grpo(base, start, questions, folder, steps, rewards, **options):
     from trl import GRPOConfig, GRPOTrainer
 
     processor = AutoProcessor.from_pretrained(base, padding_side="left")
     end, copies = processor.tokenizer.eos_token_id, options["num_generations"]
 
-    class Fixed(GRPOTrainer):
+    class FixedTrainer(GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *args, **kwargs):
             asked = [processor.tokenizer.decode(ids).partition("?")[0] for ids in prompt_ids[::copies]]
             drawn = [
@@ -121,5 +189,5 @@ def trl_grpo(base, start, questions, folder, steps, rewards, **options):
     )
     model = stock_model(base, start, trainable=True)
     torch.manual_seed(0)
-    Fixed(model, rewards, config, _trl_rows(questions, lambda answer: {}), processing_class=processor).train()
+    FixedTrainer(model, rewards, config, _trl_rows(questions, lambda answer: {}), processing_class=processor).train()
     return get_peft_model_state_dict(model)

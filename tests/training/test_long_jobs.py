@@ -73,10 +73,17 @@ def test_another_job_keeps_the_old_predictions(change, job, models, tmp_path):
     with open(rows) as file:
         edited = file.read().replace(*(("Why", "How") if change == "rows" else ('"r3"', '"s3"')))
     (tmp_path / "edited.jsonl").write_text(edited)
-    flags = {"weights": ["--model.name_or_path", models(tied=True)], "settings": ["--model.generation.max_new_tokens=1"]}
+    flags = {
+        "weights": ["--model.name_or_path", models(tied=True)],
+        "settings": ["--model.generation.max_new_tokens=1"],
+    }
     result = run_cli(*arguments(tmp_path), *flags.get(change, ["--data.predict", tmp_path / "edited.jsonl"]))
     assert "predictions.set-aside-1.jsonl" in result.err
-    assert (tmp_path / "predictions.set-aside-1.jsonl").read_text() == whole != (tmp_path / "predictions.jsonl").read_text()
+    assert (
+        (tmp_path / "predictions.set-aside-1.jsonl").read_text()
+        == whole
+        != (tmp_path / "predictions.jsonl").read_text()
+    )
 
 
 def test_two_at_once_cannot_share_a_folder_or_an_output(job, tmp_path):
@@ -124,7 +131,10 @@ def test_each_job_of_a_chain_gets_the_whole_max_time(models, tmp_path):
 
 def test_a_run_that_stock_early_stopping_ended_stays_finished(models, tmp_path):
     def arguments(patience):
-        stopper = {"class_path": "EarlyStopping", "init_args": {"monitor": "val/loss", "mode": "max", "patience": patience}}
+        stopper = {
+            "class_path": "EarlyStopping",
+            "init_args": {"monitor": "val/loss", "mode": "max", "patience": patience},
+        }
         rows = write_rows(tmp_path / "rows.jsonl", [chat("A?", "one")])
         settings = {"trainer.callbacks": [stopper], "data.train": rows, "data.val": rows, "trainer.max_steps": 30}
         return fit_arguments(models(), tmp_path / "run", settings | {"checkpoint.every_n_steps": 1})

@@ -100,8 +100,24 @@ def test_the_folder_of_a_released_run_counts_as_ours(models, tmp_path):
 
 
 LOOKALIKES = [
-    *("README.md", "adapter_model.gguf", "adapter_notes.txt", "model.safetensors.bak", "tokenizer.model", "used", "lock"),
-    *("metrics.old.csv", "config.until-step-2.yaml", ".result", ".logged.json", ".lock", ".wandb-id", "ab/cd.safetensors"),
+    *(
+        "README.md",
+        "adapter_model.gguf",
+        "adapter_notes.txt",
+        "model.safetensors.bak",
+        "tokenizer.model",
+        "used",
+        "lock",
+    ),
+    *(
+        "metrics.old.csv",
+        "config.until-step-2.yaml",
+        ".result",
+        ".logged.json",
+        ".lock",
+        ".wandb-id",
+        "ab/cd.safetensors",
+    ),
     *(".adapter.draft/mine", ".adapter.previous/mine", ".step-000004.draft/mine", ".upload-1/mine", "step-9.bak/mine"),
     *("run.set-aside-1/mine", f"00/{'0' * 32}.safetensors", ".vl_lightning.used"),
 ]
@@ -128,7 +144,11 @@ def test_files_with_lookalike_names_outlive_every_command(seed, models, mixed, t
     settings |= {"model.generation.max_new_tokens": 1, "trainer.max_steps": 2, "trainer.val_check_interval": 9}
     given = fit_arguments(models(), run, settings)[1:]
     run.mkdir()
-    commands = [["fit", *given, "--trainer.max_steps=4", "--data.feature_cache=true"], ["validate", *given], ["test", *given]]
+    commands = [
+        ["fit", *given, "--trainer.max_steps=4", "--data.feature_cache=true"],
+        ["validate", *given],
+        ["test", *given],
+    ]
     commands += [["predict", *given], ["predict", *given, "--model.generation.top_k=2"], ["report", run]]
     commands += [["export", run, tmp_path / "out"], ["check", *given]]
     anew = ["fit", *given, "--trainer.enable_checkpointing=false", "--data.max_pixels=2048", "--trainer.max_steps=3"]
@@ -148,7 +168,12 @@ def test_training_on_keeps_the_users_readme_and_sets_aside_what_they_edited(mode
         with (tmp_path / name).open("a") as file:
             file.write("mine\n")
     result = run_cli(*arguments, "--trainer.max_steps=4")
-    for name in ("adapter/README.md", "adapter/adapter_model.gguf", "metrics.set-aside-1.csv", "report.set-aside-1.html"):
+    for name in (
+        "adapter/README.md",
+        "adapter/adapter_model.gguf",
+        "metrics.set-aside-1.csv",
+        "report.set-aside-1.html",
+    ):
         assert (tmp_path / name).read_text().endswith("mine\n") and ("set-aside" in name) == (name in result.err)
     assert len(history(tmp_path)) == 4
 

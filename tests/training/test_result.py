@@ -67,7 +67,9 @@ STATES = {
     "best removed": (lambda run, arguments: shutil.rmtree(run / "checkpoints/step-000002"), "adapter", 2),
     "last wanted": (lambda run, arguments: run_cli(*arguments(run, {"checkpoint.use_best": False})), "adapter", 6),
     "trained on and stopped": (
-        lambda run, arguments: killed_in_step(10, arguments, run, {"trainer.max_steps": 12, "checkpoint.monitor": None}),
+        lambda run, arguments: killed_in_step(
+            10, arguments, run, {"trainer.max_steps": 12, "checkpoint.monitor": None}
+        ),
         "checkpoints/step-000008",
         8,
     ),
@@ -197,7 +199,9 @@ def test_sources_with_different_system_turns_must_be_told_apart(models, prompts,
     with pytest.raises(UserError, match="name a source: French, Latin"):
         assistant.ask("A?")
     assistant.ask("A?", source="Latin", max_new_tokens=1)
-    assert prompts[-1] in prompts[:2] and "Latin" in assistant._voices["default"].encoder.chat.tokenizer.decode(prompts[-1])
+    assert prompts[-1] in prompts[:2] and "Latin" in assistant._voices["default"].encoder.chat.tokenizer.decode(
+        prompts[-1]
+    )
 
 
 def test_the_longest_answer_follows_the_run_and_a_cut_one_is_marked(models, tmp_path):
@@ -250,11 +254,18 @@ class Weighted(VLModule):
 
 def test_load_from_checkpoint_gives_the_settings_and_the_weights_at_once(models, tmp_path):
     data = VLDataModule(pairs_of(ROWS), pairs_of(ROWS), **NO_WORKERS)
-    module = Weighted(0.25, name_or_path=models(), objective=DPO(beta=0.3), metrics=["cer"], generation={"max_new_tokens": 1}, **SGD)
+    module = Weighted(
+        0.25, name_or_path=models(), objective=DPO(beta=0.3), metrics=["cer"], generation={"max_new_tokens": 1}, **SGD
+    )
     trainer(tmp_path, max_steps=2, callbacks=[Checkpointer()]).fit(module, data)
 
     loaded = Weighted.load_from_checkpoint(tmp_path / "checkpoints/step-000002", map_location="cpu")
-    assert (loaded.pull, loaded.settings.objective.beta, loaded.lr, loaded.settings.scorer.names) == (0.25, 0.3, 0.5, ["cer"])
+    assert (loaded.pull, loaded.settings.objective.beta, loaded.lr, loaded.settings.scorer.names) == (
+        0.25,
+        0.3,
+        0.5,
+        ["cer"],
+    )
     assert distance(loaded.state_dict(), module.state_dict()) == 0 and loaded.scale != 1
     [scores] = trainer(tmp_path / "again").validate(loaded, data, verbose=False)
     assert scores["val/margin"] == pytest.approx(module.scores["val/margin"], rel=1e-4) and scores["val/margin"] > 0.01
@@ -271,7 +282,10 @@ def test_an_adapter_brings_its_familys_settings(models, tmp_path, monkeypatch):
         pass
 
     usual = FAMILIES["qwen3_vl"]
-    for name, family in {"settings": Qwen("stamps", "thousandths", prefix_cost=0.5), "class": Own(**vars(usual))}.items():
+    for name, family in {
+        "settings": Qwen("stamps", "thousandths", prefix_cost=0.5),
+        "class": Own(**vars(usual)),
+    }.items():
         with monkeypatch.context() as patch:
             patch.setitem(FAMILIES, "qwen3_vl", family)
             fit(models(), ROWS, tmp_path / name)
@@ -309,10 +323,17 @@ def test_a_run_moves_to_another_machine_without_its_parent(second_stage, models,
     here = tmp_path / "here"
     base = shutil.copytree(models(), here / "models/base")
     rows = write_rows(here / "rows.jsonl", ROWS)
-    shared = {"data.train": rows, "data.val": "rows.jsonl", "model.scheduler.name": "constant", "model.scheduler.warmup": 0}
+    shared = {
+        "data.train": rows,
+        "data.val": "rows.jsonl",
+        "model.scheduler.name": "constant",
+        "model.scheduler.warmup": 0,
+    }
     assert run_cli(*fit_arguments(base, here / "runs/parent", shared), cwd=here).code == 0
     for name, steps in [("whole", 4), ("child", 2)]:
-        child = fit_arguments(here / "runs/parent", f"runs/{name}", shared | second_stage | {"trainer.max_steps": steps})
+        child = fit_arguments(
+            here / "runs/parent", f"runs/{name}", shared | second_stage | {"trainer.max_steps": steps}
+        )
         assert run_cli(*child, cwd=here).code == 0
     shutil.rmtree(here / "runs/parent")
     there = here.rename(tmp_path / "there")

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 from torch import Tensor
@@ -42,7 +42,8 @@ class BatchMaker:
     with_samples: bool = False
 
     def __getitem__(self, numbers: PackRows) -> Batch:
-        samples, broken = [], {}
+        samples = []
+        broken = {}
         loaded: dict[str, tuple[Tensor, bool]] = {}
         for number in numbers:
             try:
@@ -50,15 +51,14 @@ class BatchMaker:
                 for item in sample.all_media:
                     if item.key not in loaded:
                         loaded[item.key] = self._load(item, numbers.epoch)
-                samples.append((number, self.to_answer(sample) if self.to_answer else sample))
+                samples.append(self.to_answer(sample) if self.to_answer else sample)
             except RowError as error:
                 broken[number] = problem_of(error, self.dataset.where(number))
             except UserError as error:  # raised from here, it would stop one rank and leave the others waiting
                 broken[number] = Problem(f"row {number + 1}", "unreadable data file", str(error), "Run again.")
         batch = Batch(self.packer.pack(samples, loaded), numbers.step, broken)
-        for number, sample in samples if self.with_samples else []:
-            media = [_without_loaders(item, batch.pack.pixel_stats) for item in sample.media]
-            batch.samples.append((number, replace(sample, media=media, row=None, prompt=None)))
+        if self.with_samples:
+            batch.samples = [_to_send(sample, batch.pack.pixel_stats) for sample in samples]
         return batch
 
     def _load(self, media: Media, epoch: int) -> tuple[Tensor, bool]:
@@ -67,15 +67,18 @@ class BatchMaker:
         return self.augment(media, epoch) if self.augment else media.load(), False
 
     def _unchanged_sample(self, number: int) -> Sample:
-        sample, indexed = self.dataset.sample(number), self.dataset.columns[number]
+        sample = self.dataset.sample(number)
+        indexed = self.dataset.columns[number]
         if (len(sample.input_ids), sample.label_count) != (indexed["tokens"], indexed["labels"]):
             raise RowError("row changed", "it or its media changed after the run began", "Start the run again.")
         return sample
 
 
-def _without_loaders(media: Media, stats: PixelStats | None) -> Media:
-    """They cannot leave the worker, and the pack has the patches, with these `stats`."""
-    return replace(media, load=Tensor, pictures=None, cut=None, stats=stats)
+def _to_send(sample: Sample, stats: PixelStats | None) -> Sample:
+    """The media's loaders cannot leave the worker, and the pack has their patches, with these `stats`."""
+    media = [replace(item, load=Tensor, pictures=None, cut=None, stats=stats) for item in sample.media]
+    others = [_to_send(other, stats) for other in sample.others]
+    return replace(sample, media=media, others=others, row=None, prompt=None)
 
 
 @dataclass
@@ -104,13 +107,18 @@ class _Piped:
 class PackLoader:
     """Not a DataLoader itself, so Lightning leaves its sampler alone.
 
-    With a `group` size, the first of that many batches carries them all.
+    `groups` are sizes, which repeat. The first batch of each group carries them all.
     """
 
     def __init__(
-        self, maker: BatchMaker, packs: GroupBatchSampler | Sequence[PackRows], workers: Workers, group: int = 0
+        self,
+        maker: BatchMaker,
+        packs: GroupBatchSampler | Sequence[PackRows],
+        workers: Workers,
+        groups: Sequence[int] = (),
     ) -> None:
-        self.batch_sampler, self._group = packs, group
+        self.batch_sampler = packs
+        self._groups = groups
         self.seconds_waited = 0.0
         self._loader: DataLoader[Batch] = DataLoader(
             maker,  # type: ignore[arg-type]
@@ -134,9 +142,11 @@ class PackLoader:
             batches = iter(self._loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        while waiting := list(islice(batches, self._group or 1)):
+        sizes = cycle(self._groups or [1])
+        while waiting := list(islice(batches, next(sizes))):
             self.seconds_waited += time.perf_counter() - asked
-            waiting[0].group = waiting[: self._group]
+            if self._groups:
+                waiting[0].group = list(waiting)
             while waiting:
                 yield waiting.pop(0)
             asked = time.perf_counter()
@@ -153,9 +163,14 @@ class TrainLoader(PackLoader):
     batch_sampler: GroupBatchSampler
 
     def __init__(
-        self, maker: BatchMaker, packs: GroupBatchSampler, workers: Workers, position: Position, group: int = 0
+        self,
+        maker: BatchMaker,
+        packs: GroupBatchSampler,
+        workers: Workers,
+        position: Position,
+        groups: Sequence[int] = (),
     ) -> None:
-        super().__init__(maker, packs, workers, group)
+        super().__init__(maker, packs, workers, groups)
         self.position = position
 
     def __iter__(self) -> Iterator[Batch]:

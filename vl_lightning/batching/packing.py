@@ -1,6 +1,6 @@
 """Samples -> Pack: rows end to end, with each common prefix and each image or video once."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -35,38 +35,39 @@ class Packer:
     with_frames: bool = False
     with_prompts: bool = False
 
-    def pack(self, samples: list[tuple[int, Sample]], loaded: Loaded) -> Pack:
-        """`samples` are (row number, sample); none gives a filler."""
-        media = {item.key: item for _, sample in samples for item in sample.all_media}
+    def pack(self, samples: Sequence[Sample], loaded: Loaded) -> Pack:
+        """No samples give a filler."""
+        media = {item.key: item for sample in samples for item in sample.all_media}
         pack = self._of_text(samples, media)
         pack.pixels, pack.pixel_stats = _pixels([item for item in media.values() if not loaded[item.key][1]], loaded)
         for key, item in media.items():
-            tokens, features = self.frontend.tokens(item.grid), loaded[key][0] if loaded[key][1] else None
+            tokens = self.frontend.tokens(item.grid)
+            features = loaded[key][0] if loaded[key][1] else None
             pack.media.append(PackedMedia(key, item.is_video, item.grid, tokens, item.seconds_per_step, features))
         if self.with_prompts:  # also for a filler, since sharded ranks generate together
-            pack.prompts = self._of_text([(number, sample.prompt or sample) for number, sample in samples], media)
+            pack.prompts = self._of_text([sample.prompt or sample for sample in samples], media)
         return pack
 
-    def _of_text(self, samples: list[tuple[int, Sample]], media: dict[str, Media]) -> Pack:
+    def _of_text(self, samples: Sequence[Sample], media: dict[str, Media]) -> Pack:
         sizes = [self.frontend.tokens(item.grid) for item in media.values()]
         first_source = dict(zip(media, np.cumsum([0, *sizes]).tolist(), strict=False))
-        filler = [(-1, Sample(np.zeros(2, np.int64), np.full(2, IGNORE), []))]
+        filler = [Sample(np.zeros(2, np.int64), np.full(2, IGNORE), [])]
         rows = [
-            _Placed(place, number, variant, self._identity(variant, first_source))
-            for place, (number, sample) in enumerate(samples or filler)
+            _Placed(place, sample.number, variant, self._identity(variant, first_source))
+            for place, sample in enumerate(samples or filler)
             for variant in (sample, *sample.others)
         ]
         if self.share_prefixes:
             rows.sort(key=lambda row: row.identity.tobytes())  # rows that share the most become neighbours
         visibility, identity, input_ids = self._lay_out(rows)
 
-        labelled = [np.flatnonzero(row.sample.labels[1:] != IGNORE) + 1 for row in rows]
+        labelled = [row.sample.label_places for row in rows]
         pairs = list(zip(rows, labelled, strict=True))
         label_positions = np.concatenate([row.in_pack[places - 1] for row, places in pairs])
         weights = [np.ones(len(at)) if row.sample.weights is None else row.sample.weights[at] for row, at in pairs]
         packed_rows = [self._packed_row(row, len(places)) for row, places in pairs if samples]
-        read = [label_positions, *([row.end, *row.tokens.values()] for row in packed_rows)]
-        read += [row.in_pack[-1:] for row, places in pairs if not len(places)]  # a prompt goes on from there
+        last_positions = np.array([row.in_pack[-1] for row in rows])
+        read = [label_positions, last_positions, *([row.end, *row.tokens.values()] for row in packed_rows)]
         read += [row.frames.flatten().numpy() for row in packed_rows if row.frames is not None]
         media_positions = np.flatnonzero(identity[:, 0] < 0)
         return Pack(
@@ -83,7 +84,9 @@ class Packer:
             label_ids=torch.from_numpy(np.concatenate([row.sample.labels[places] for row, places in pairs])),
             label_weights=torch.from_numpy(np.concatenate(weights)).float(),
             label_rows=torch.from_numpy(np.repeat(np.arange(len(rows)), [len(places) for places in labelled])),
+            last_positions=torch.from_numpy(last_positions[: len(packed_rows)]),
             read_positions=torch.from_numpy(np.unique(np.concatenate([[0], *read]))),
+            extras=_named_values([row.sample for row in rows]),
         )
 
     def _identity(self, sample: Sample, first_source: dict[str, int]) -> np.ndarray:
@@ -95,15 +98,18 @@ class Packer:
 
     def _lay_out(self, rows: list[_Placed]) -> tuple[Visibility, np.ndarray, np.ndarray]:
         """Sets each row's `in_pack`. Returns the visibility, and the identity and id of each token in the pack."""
-        segments, identities, ids, length = [], [], [], 0
+        segments = []
+        identities = []
+        ids = []
+        length = 0
         for previous, row in zip([None, *rows], rows, strict=False):
             shared = _shared_length(previous.identity, row.identity) if previous and self.share_prefixes else 0
-            own = np.arange(length, length + len(row.identity) - shared)
-            row.in_pack = np.concatenate([previous.in_pack[:shared], own]) if previous else own
-            segments.append(Segment(len(own), shared))
+            added = np.arange(length, length + len(row.identity) - shared)
+            row.in_pack = np.concatenate([previous.in_pack[:shared], added]) if previous else added
+            segments.append(Segment(len(added), shared))
             identities.append(row.identity[shared:])
             ids.append(row.sample.input_ids[shared:])
-            length += len(own)
+            length += len(added)
         visibility = Visibility(
             segments,
             visible=torch.from_numpy(np.concatenate([row.in_pack for row in rows])),
@@ -118,17 +124,42 @@ class Packer:
         found = {token: np.flatnonzero(prompt == token_id) for token, token_id in self.head_tokens.items()}
         tokens = {token: int(row.in_pack[places[-1]]) for token, places in found.items() if len(places)}
         end = int(row.in_pack[sample.prompt_length - 1])
-        packed = PackedRow(row.number, labels, sample.targets, end, tokens, exchange=sample.exchange)
-        packed.opening, packed.place, packed.variant = sample.opening, row.place, sample.variant
+        packed = PackedRow(
+            row.number,
+            labels,
+            sample.targets,
+            end,
+            tokens,
+            exchange=sample.exchange,
+            opening=sample.opening,
+            place=row.place,
+            variant=sample.variant,
+            columns=sample.columns,
+            values=sample.values,
+        )
         if not self.with_frames:
             return packed
         slots = row.in_pack[self.frontend.media_positions(sample.input_ids)]
         for item in sample.media:
-            own, slots = np.split(slots, [self.frontend.tokens(item.grid)])
+            of_item, slots = np.split(slots, [self.frontend.tokens(item.grid)])
             if item.is_video:
-                frames = torch.from_numpy(own.reshape(item.grid[0], -1))
+                frames = torch.from_numpy(of_item.reshape(item.grid[0], -1))
                 return replace(packed, frames=frames, times=item.times, interval=item.interval)
         return packed
+
+
+def _named_values(samples: list[Sample]) -> dict[str, Tensor]:
+    """In the order of the pack's rows and labels. A sample that lacks a name has NaN, which stops the run."""
+    named = {}
+    for name in {name: None for sample in samples for name in sample.values}:
+        named[name] = np.array([sample.values.get(name, np.nan) for sample in samples])
+    for name in {name: None for sample in samples for name in sample.token_values}:
+        parts = []
+        for sample in samples:
+            by_token = sample.token_values.get(name, np.full(len(sample.labels), np.nan))
+            parts.append(by_token[sample.label_places])
+        named[name] = np.concatenate(parts)
+    return {name: torch.from_numpy(values).float() for name, values in named.items()}
 
 
 def _shared_length(first: np.ndarray, second: np.ndarray) -> int:

@@ -49,10 +49,18 @@ class Splitter:
             heapq.heapreplace(packs, (load + tokens, place, held + members))
         return sorted(((load, held) for load, _, held in packs), reverse=True)
 
-    def least_packs(self, rows: np.ndarray) -> int:
-        """For each rank: with fewer, these rows cannot fit."""
+    def fewest_packs(self, rows: np.ndarray, padded: bool = False) -> int:
+        """For each rank. `padded`: every row of a pack takes as much as its longest."""
+        lengths = self.columns["tokens"]
         tokens = sum(min(tokens, self.max_tokens) for tokens, _ in self._units(rows))
-        return max(1, -(-tokens // (self.max_tokens * self.world_size)))
+        count = max(1, -(-tokens // (self.max_tokens * self.world_size)))
+        while True:
+            packs = self.split(rows, count * self.world_size)
+            if padded:
+                packs = [(len(held) * int(lengths[held].max()), held) for _, held in packs if held]
+            if self.fits(packs):
+                return count
+            count += 1 + count // 8
 
     def fits(self, packs: list[tuple[int, list[int]]]) -> bool:
         return all(tokens <= self.max_tokens or len(rows) == 1 for tokens, rows in packs)
@@ -60,7 +68,9 @@ class Splitter:
     def totals(self, rows: np.ndarray, heads: int) -> StepTotals:
         targets = self.columns["targets"][rows]
         with_target = [int(np.count_nonzero(targets & np.uint64(1 << head))) for head in range(heads)]
-        return StepTotals(len(rows), int(self.columns["labels"][rows].sum()), with_target)
+        sequences = len(rows) + int(self.columns["others"][rows].sum())
+        labels = int(self.columns["labels"][rows].sum() + self.columns["other_labels"][rows].sum())
+        return StepTotals(sequences, labels, with_target, groups=len(rows))
 
     def _units(self, rows: np.ndarray) -> list[tuple[int, list[int]]]:
         units: list[tuple[int, list[int]]] = []
@@ -186,24 +196,17 @@ class GroupBatchSampler(Sampler[list[int]]):
                 self.accumulation += 1
 
 
-def evaluation_packs(splitter: Splitter, window: int, rank: int, padded: bool, heads: int = 0) -> list[PackRows]:
-    """Every row once, in order up to `window`, in as many packs on every rank. `padded`: for generating so."""
-    tokens = splitter.columns["tokens"]
+def evaluation_steps(splitter: Splitter, size: int, rank: int, padded: bool, heads: int = 0) -> list[list[PackRows]]:
+    """Every row once, `size` in a step, in as many packs on every rank. `padded`: for generating so."""
     world_size = splitter.world_size
     if padded:
         splitter = Splitter(splitter.columns, splitter.max_tokens, world_size, share_prefixes=False)
-    plan: list[PackRows] = []
-    for start in range(0, len(tokens), window):
-        rows = np.arange(start, min(start + window, len(tokens)))
-        each_rank = splitter.least_packs(rows)
-        while True:
-            packs = splitter.split(rows, each_rank * world_size)
-            sizes = [(len(held) * int(tokens[held].max()), held) for _, held in packs if held] if padded else packs
-            if splitter.fits(sizes):
-                break
-            each_rank += 1 + each_rank // 8
-        plan += _packs_of_rank(packs, splitter.totals(rows, heads), rank, world_size)
-    return plan
+    steps = []
+    for start in range(0, len(splitter.columns), size):
+        rows = np.arange(start, min(start + size, len(splitter.columns)))
+        packs = splitter.split(rows, splitter.fewest_packs(rows, padded) * world_size)
+        steps.append(list(_packs_of_rank(packs, splitter.totals(rows, heads), rank, world_size)))
+    return steps
 
 
 def _largest(values: np.ndarray, count: int) -> np.ndarray:

@@ -16,7 +16,6 @@ from vl_lightning.console import printable, say
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.presets import write_preset
 from vl_lightning.errors import RowError, UserError, require
-from vl_lightning.objectives import GRPO
 from vl_lightning.training import reward_check
 from vl_lightning.training.estimate import estimate
 
@@ -69,9 +68,9 @@ class _Check(_DataCLI):
         sheet = self.config.sheet and Path(self.config.sheet)
         require(not (sheet and sheet.exists()), f"{sheet} exists. Remove it, or give another --sheet.")
         bad = 0
-        data.attach(self.model)
+        data.serve(self.model.data_needs(is_fit="train" in splits))
         with suppress(UserError):  # raised again below, after the problems of the splits before it
-            data.attach(self.model, splits)
+            data.fit_media(splits)
         for split in splits:
             dataset = data.dataset(split, self.config.deep)
             self._describe(split, dataset)
@@ -83,6 +82,8 @@ class _Check(_DataCLI):
             sys.exit(1)
         for split in splits:
             data.verify_split(split)
+        for line in data.advice:
+            say(line)
         faults = self._try_scores(splits)
         if "train" in splits:
             faults += self._estimate_memory()
@@ -99,8 +100,8 @@ class _Check(_DataCLI):
         for split in scored:
             dataset = self.datamodule.dataset(split)
             found = []
-            if isinstance(settings.objective, GRPO) and len(dataset):
-                found.append(reward_check.check_rewards(settings.objective, dataset))
+            if settings.objective.rollouts and len(dataset):
+                found.append(reward_check.check_rewards(settings.objective.rollouts, dataset))
             if split in evaluated and settings.scorer.names:
                 found.append(reward_check.check_metrics(settings.scorer, dataset))
             if lines := [line for findings in found for line in findings.lines + findings.faults]:
@@ -115,7 +116,9 @@ class _Check(_DataCLI):
         devices = planned_devices(trainer)
         (stage, offload) = sharding_of(self.strategy)
         dtype = torch.float32 if str(trainer.precision).startswith("32") else torch.bfloat16
-        needed = estimate(self.model.tuning, self.model.settings, self.datamodule, dtype, devices, stage, offload)
+        needed = estimate(
+            self.datamodule.needs.tuning, self.model.settings, self.datamodule, dtype, devices, stage, offload
+        )
         text, fits = needed.describe(size and size * 1e9)
         say(f"Memory on each of {devices} device(s), in {8 * dtype.itemsize}-bit, by estimate:\n{text}\n")
         return [] if fits else [text]
@@ -161,7 +164,8 @@ class _Preset(_DataCLI):
         require(not out.exists(), f"{out} exists. Remove it, or give another --out.")
         require(not self.model.tuning.heads, "A preset holds no head targets. Remove model.heads.")
         require(self.model.settings.objective.takes == "answers", "A preset holds no pairs or rewards. Use SFT.")
-        data.attach(self.model, [split])
+        data.serve(self.model.data_needs(is_fit=split == "train"))
+        data.fit_media([split])
         data.verify_split(split)
         dataset = data.dataset(split)
         try:

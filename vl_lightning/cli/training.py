@@ -203,7 +203,8 @@ class TrainingCLI(KitCLI):
     def _check(self, stage: str, *also_written: Path) -> None:
         """Before the rendezvous, so that a slow index times nobody out and a mistake is reported once."""
         self.model.trainer = self.trainer
-        self.datamodule.ready(self.model, stage)
+        self.datamodule.serve(self.model.data_needs(is_fit=stage == "fit"))
+        self.datamodule.ready(stage)
         claim_files(Output(self.trainer, self.model.settings.predictions_path), stage, self.datamodule, *also_written)
 
     def _finished_result(self, state: dict[str, Any]) -> StoredWeights | None:

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
@@ -85,7 +85,7 @@ class Dataset:
         return len(self.input_rows)
 
     def sample(self, number: int) -> Sample:
-        return self.input_sample(self.input_rows[number])
+        return replace(self.input_sample(self.input_rows[number]), number=int(number))
 
     def input_sample(self, input_row: int) -> Sample:
         file, place = self._file_row(input_row)

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
@@ -24,6 +24,7 @@ from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.row import Image, Part, Row, Takes, Turn, Video
 from vl_lightning.data.sample import Media, Sample
 from vl_lightning.data.shrinking import Shrinker, longest
+from vl_lightning.data.vocabulary import Vocabulary
 from vl_lightning.data.written_boxes import refuse_other_units
 from vl_lightning.errors import RowError, UserError
 from vl_lightning.files import digest
@@ -49,7 +50,7 @@ class RowTaker(Protocol):
     init_args: dict[str, Any]
 
     @property
-    def columns(self) -> tuple[str, ...]: ...
+    def columns(self) -> Sequence[str]: ...
 
     def variants(self, row: Row) -> list[Row]: ...
 
@@ -91,6 +92,17 @@ class Encoder:
         sizes = (self.planner.settings(), self._preprocessing.fit_tokens and self._preprocessing)
         return digest(self.chat.fingerprint(), *sizes, self.frontend, heads, objective, self.token_loss)
 
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.chat.tokenizer, self.frontend.markers)
+
+    def next_question(self, turn: Turn, thinking: bool) -> Sample:
+        """The tokens that follow an answer's end token: a user's turn, and the opening of the next answer."""
+        turns = (Turn("user", ("x",)), Turn("assistant", ("x",)), turn)
+        whole = self._asking(turns, (), [self.planner.plan(part) for part in Row(turns).media], thinking)
+        start = np.flatnonzero(whole.input_ids == self.vocabulary.ends[0])[-2] + 1
+        return replace(whole, input_ids=whole.input_ids[start:], labels=whole.labels[start:], prompt_length=0)
+
     def encode(self, row: Row, predicting: bool = False) -> Sample:
         sample = self.encode_with(self.planner, row, predicting)
         room = self._preprocessing.fit_tokens
@@ -117,8 +129,8 @@ class Encoder:
         turns, answer = self._turns(row, predicting or is_prompt)
         if is_prompt:
             sample = replace(self._prompt(row, media, True, self._thinking), row=row)
-            columns = {str(key): value for key, value in row.fields.items() if not _holds_pixels(value)}
-            sample.exchange = replace(self._exchange(row, media, True), columns=columns)
+            sample.columns = {str(key): value for key, value in row.fields.items() if not _holds_pixels(value)}
+            sample.exchange = replace(self._exchange(row, media, True), columns=sample.columns)
         elif predicting or not self.token_loss or answer == len(turns):
             prompt_media = media[: len(Row(turns[:answer]).media)]
             ids, _, start = self.chat.encode(turns[:answer], row.tools, prompt_media, ask=True)
@@ -128,6 +140,9 @@ class Encoder:
             labelled = weights > 0
             uneven = weights if (weights[labelled] != 1).any() else None
             sample = Sample(ids, np.where(labelled, ids, IGNORE), media, uneven, start, row=row)
+        if self.objective and self.objective.columns and not is_prompt:
+            sample.columns = row.columns(self.objective.columns)
+        sample.values = {name: float(value) for name, value in row.values.items()}
         if not predicting:
             targets = {name: head.target(row) for name, head in self.heads.items()}
             sample.targets = {name: target for name, target in targets.items() if target is not None}
@@ -154,8 +169,12 @@ class Encoder:
 
     def _prompt(self, row: Row, media: list[Media], is_open: bool, thinking: bool) -> Sample:
         turns, answer = self._turns(row, is_open)
-        media = media[: len(Row(turns[:answer]).media)]
-        ids, _, start = self.chat.encode(turns[:answer], row.tools, media, True, enable_thinking=thinking)
+        return self._asking(turns[:answer], row.tools, media[: len(Row(turns[:answer]).media)], thinking)
+
+    def _asking(
+        self, turns: Sequence[Turn], tools: Sequence[dict[str, Any]], media: list[Media], thinking: bool
+    ) -> Sample:
+        ids, _, start = self.chat.encode(turns, tools, media, True, enable_thinking=thinking)
         opened = re.search(r"<think>\s*$", self.chat.tokenizer.decode(ids[start:])) if start < len(ids) else None
         return Sample(ids, np.full(len(ids), IGNORE), media, prompt_length=start, opening=opened[0] if opened else "")
 
@@ -265,7 +284,7 @@ def _answer_place(row: Row, predicting: bool) -> int:
 
 def _effect_on_rows(objective: RowTaker) -> list[object]:
     """Its arguments count only if `variants` can see them. So a sweep over a loss's setting indexes once."""
-    variants = _source_code(type(objective).variants)
+    variants = _source_code(type(objective).variants).replace("self.columns", "")
     sees_arguments = len(re.findall(r"\b(?:self|super)\b", variants)) != 1
     return [_source_code(type(objective)), objective.takes, objective.columns, sees_arguments and objective.init_args]
 

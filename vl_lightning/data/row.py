@@ -1,10 +1,19 @@
 """The one form that every layout is read into."""
 
+import functools
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Takes = Literal["answers", "pairs", "prompts"]
 """What an objective wants of a record: an answer to learn, a better and a worse one, or a question to sample for."""
+
+
+@functools.lru_cache(maxsize=1024)
+def plain(key: str) -> str:
+    """A key without the case and spacing that spreadsheets and people add."""
+    return re.sub(r"\s+", "_", str(key).strip().lower())
 
 
 @dataclass(frozen=True)
@@ -99,6 +108,13 @@ class Row:
     """Of a multiple-choice question, by letter."""
     answer_key: str | None = field(default=None, compare=False)
     """The record's key that holds the last answer, unless a chat or a template gave it."""
+    values: dict[str, float] = field(default_factory=dict)
+    """Numbers that an objective's `variants` gives it, for its loss."""
+
+    def columns(self, names: Iterable[str]) -> dict[str, Any]:
+        """Those of these keys that the record has a value for, whatever their case and spacing there."""
+        given = {plain(key): value for key, value in self.fields.items() if value is not None}
+        return {name: given[plain(name)] for name in names if plain(name) in given}
 
     @property
     def media(self) -> list[Image | Video]:

@@ -1,7 +1,7 @@
 """A row as tokens, and what every kind of source offers."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -49,6 +49,8 @@ class Media:
 
 @dataclass
 class Sample:
+    """One sequence of tokens: a row of the data, a variant of one, or an episode."""
+
     input_ids: np.ndarray
     labels: np.ndarray
     """The token to learn at each position, or IGNORE. Not shifted."""
@@ -68,10 +70,29 @@ class Sample:
     others: list["Sample"] = field(default_factory=list)
     """The row's further variants, such as a pair's rejected side."""
     variant: int = 0
+    number: int = 0
+    """Its row's place in the dataset."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """The record's keys that the objective names. A prompt has all of them, less its media."""
+    values: dict[str, float] = field(default_factory=dict)
+    token_values: dict[str, np.ndarray] = field(default_factory=dict)
+    """(tokens,) each. A loss gets those of the labelled tokens. All samples of a step need the same names."""
+
+    def extended(self, ids: Sequence[int] | np.ndarray, is_learned: bool, media: Sequence[Media] = ()) -> "Sample":
+        """With further tokens, which show `media`."""
+        added = np.array(ids, np.int64)
+        labels = added if is_learned else np.full(len(added), IGNORE)
+        input_ids = np.append(self.input_ids, added)
+        return replace(self, input_ids=input_ids, labels=np.append(self.labels, labels), media=[*self.media, *media])
 
     @property
     def all_media(self) -> list[Media]:
         return [item for sample in (self, *self.others) for item in sample.media] if self.others else self.media
+
+    @property
+    def label_places(self) -> np.ndarray:
+        """The first token follows from nothing, so it is never learned."""
+        return np.flatnonzero(self.labels[1:] != IGNORE) + 1
 
     @property
     def label_count(self) -> int:

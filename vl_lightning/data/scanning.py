@@ -37,6 +37,8 @@ COLUMNS = np.dtype(
         ("question", "u8"),  # of all that comes before the last answer, whatever the model
         ("answer_tokens", "i4"),  # of the last answer, through its end token
         ("other_tokens", "i4"),  # of the row's further variants
+        ("others", "i4"),
+        ("other_labels", "i4"),
         ("other_shared", "i4"),  # what those have in common with the first
         ("longest", "i4"),  # of its variants
         ("openings", "u4", len(OPENINGS)),  # of its first so many tokens; 0 where those hold media or labels
@@ -176,6 +178,8 @@ class Scanner:
             question,
             int(np.count_nonzero(sample.labels[sample.prompt_length : -1] != IGNORE)),
             sum(len(other.input_ids) for other in sample.others),
+            len(sample.others),
+            sum(other.label_count for other in sample.others),
             sum(0 if _new_media(sample, other) else _in_common(ids, other.input_ids) for other in sample.others),
             max([len(ids), *(len(other.input_ids) for other in sample.others)]),
             [key_of("", ids[:length]) >> 32 if length < plain_text else 0 for length in OPENINGS],
@@ -208,7 +212,11 @@ def _content(sample: Sample, files: list[MediaFile]) -> int:
     references = repr(sample.exchange.references) if sample.exchange else ""
     weights = [] if sample.weights is None else [sample.weights]
     others = [array for other in sample.others for array in (other.input_ids, other.labels)]
-    return key_of(repr((sample.targets, sizes)) + references, sample.input_ids, sample.labels, *weights, *others)
+    # A prompt has all its record's keys, and most of them change nothing.
+    named = [(item.values, {} if item.exchange else item.columns) for item in (sample, *sample.others)]
+    for_the_loss = repr(named) if any(values or columns for values, columns in named) else ""
+    text = repr((sample.targets, sizes)) + references + for_the_loss
+    return key_of(text, sample.input_ids, sample.labels, *weights, *others)
 
 
 def _sources(row: Row) -> list[str | bytes]:

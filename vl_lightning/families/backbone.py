@@ -23,6 +23,8 @@ class PackPass:
     """(media tokens, hidden) for each level of the features but the first."""
     kept: "Kept | None" = None
     """Given before sampling, for the layers to fill."""
+    is_pruned: bool = False
+    """Only the final states at `pack.read_positions` are wanted."""
     derived: dict[str, Any] = field(default_factory=dict)
     """What the first layer has worked out from the pack, for the others."""
 

@@ -54,12 +54,20 @@ class _Adapted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         low, shared, *matrices = ctx.saved_tensors
-        weights, ups = matrices[: len(grads)], matrices[len(grads) :]
-        grad_low = torch.cat([grad @ up for grad, up in zip(grads, ups, strict=True)], dim=1)
-        lows = low.split([up.shape[1] for up in ups], dim=1)
-        grad_ups = [grad.T @ own for grad, own in zip(grads, lows, strict=True)]
-        lefts, rights = ([*grads], weights) if shared is None else ([grad_low, *grads], [shared, *weights])
+        weights = matrices[: len(grads)]
+        ups = matrices[len(grads) :]
+        grad_low, grad_ups = through_ups(grads, low, ups)
+        lefts = [*grads] if shared is None else [grad_low, *grads]
+        rights = weights if shared is None else [shared, *weights]
         return sum_of_products(lefts, rights), grad_low, None, *[None] * len(weights), *grad_ups
+
+
+def through_ups(grads: Sequence[Tensor], low: Tensor, ups: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The backward pass of LoRA's B matrices, in eager and compiled blocks: the gradients of `low` and of each."""
+    of_lows = [grad @ up for grad, up in zip(grads, ups, strict=True)]
+    lows = low.split([up.shape[1] for up in ups], dim=1)
+    grad_ups = [(part.T @ grad).T for grad, part in zip(grads, lows, strict=True)]
+    return torch.cat(of_lows, dim=1) if len(ups) > 1 else of_lows[0], grad_ups
 
 
 def _is_plain(layer: Any) -> bool:

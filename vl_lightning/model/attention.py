@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
 
+from vl_lightning.errors import require
 from vl_lightning.families.backbone import PackPass
 from vl_lightning.pack import Visibility
 
@@ -26,6 +27,19 @@ def register_packed_attention() -> str:
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])  # for calls without a pack
     return _NAME
+
+
+def require_within_window(config: PretrainedConfig, tokens: int, what: str) -> None:
+    """Packed attention has no sliding window, so it is exact only for rows that such a window covers whole."""
+    text = config.text_config
+    window = getattr(text, "sliding_window", None)
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"]
+    if window and "sliding_attention" in kinds and getattr(text, "use_sliding_window", True):
+        require(
+            tokens <= window,
+            f"{what} has {tokens:,} tokens, and this model attends within a sliding window of {window:,}. Rows longer "
+            f"than the window are not supported: set data.max_length to {window} or less.",
+        )
 
 
 def _attention(

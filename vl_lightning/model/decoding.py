@@ -108,7 +108,7 @@ class PackedDecoder:
         kept, hidden, positions = [Kept() for _ in prompts], [], []
         for (pack, embeddings, deeper), own in zip(prompts, kept, strict=True):
             ends = pack.visibility.own_bounds[1:] - 1
-            states = backbone.hidden(embeddings, pack.positions, pack_pass=PackPass(pack, deeper, own))
+            states = backbone.hidden(embeddings, pack.positions, pack_pass=PackPass(pack, deeper, own, is_pruned=True))
             hidden.append(states[0].index_select(0, ends))
             positions.append(pack.positions.index_select(1, ends))
 

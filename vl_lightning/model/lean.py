@@ -14,6 +14,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
 from vl_lightning.families.backbone import Backbone, wrap_forward
+from vl_lightning.families.projection import accumulate, through_ups
 
 _RMS_NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 
@@ -86,16 +87,16 @@ class _LoraLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, a, b, low, *inputs = ctx.saved_tensors
         dtype = low.dtype
-        x = ctx.recompute(*inputs) if ctx.recompute else inputs[0]
         grad = grad.reshape(len(low), len(weight))
-        grad_low = (grad @ b.to(dtype)).mul_(ctx.scale)
+        grad_low, [grad_up] = through_ups([grad], low, [b.to(dtype)])
+        grad_low.mul_(ctx.scale)
+        x = ctx.recompute(*inputs) if ctx.recompute else inputs[0]
         grad_a = grad_low.T @ x.reshape(len(low), -1).to(dtype)
-        grad_b = (low.T @ grad).T.mul(ctx.scale)
-        del x
+        del x  # before its gradient takes as much memory
         grad_x = None
         if ctx.needs_input_grad[0]:
-            grad_x = (grad @ weight.to(dtype)).addmm_(grad_low, a.to(dtype)).view(ctx.shape)
-        return grad_x, None, grad_a, grad_b.contiguous(), None, None, None, *[None] * len(inputs)
+            grad_x = accumulate([grad, grad_low], [weight.to(dtype), a.to(dtype)]).view(ctx.shape)
+        return grad_x, None, grad_a, grad_up.mul(ctx.scale).contiguous(), None, None, None, *[None] * len(inputs)
 
 
 def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from vl_lightning.families.backbone import PackPass, wrap_forward
 from vl_lightning.families.family import Family
 from vl_lightning.heads.base import Head
 from vl_lightning.heads.runner import Heads
-from vl_lightning.model.attention import register_packed_attention
+from vl_lightning.model.attention import register_packed_attention, require_within_window
 from vl_lightning.model.blocks import Blocks
 from vl_lightning.model.decoding import Prompts
 from vl_lightning.model.last_layer import LastLayerPruning
@@ -33,7 +33,9 @@ class Outputs(NamedTuple):
     head_losses: dict[str, Tensor]  # (rows,) each
     router_losses: Tensor | None  # (rows,)
     head_predictions: dict[str, list[Any]]
-    hidden: Tensor  # (L, hidden): the final states, which are right at `pack.read_positions`
+    states: Tensor  # (labels, hidden): those that the labels are predicted from
+    vectors: Tensor  # (rows, hidden): of each row's last token
+    hidden: Tensor  # (L, hidden): all final states. (0, hidden) if the pass was told that nothing reads them
 
 
 class Network(nn.Module):
@@ -48,22 +50,27 @@ class Network(nn.Module):
         output_rows: TokenRows | None = None,
         router_loss: bool = False,
         sharded: bool = False,
+        dropout: bool = True,
     ) -> None:
         super().__init__()
-        self.model, self.backbone = model, family.backbone(model)
+        self.model = model
+        self.backbone = family.backbone(model)
         self.heads = Heads(heads)
         self.log_probs = LogProbs(model.lm_head.weight)
-        self.input_rows, self.output_rows = input_rows, output_rows
+        self.input_rows = input_rows
+        self.output_rows = output_rows
         self.tower = Tower(self.backbone, family.frontend(model.config), sharded)
         self._router_logits: list[Tensor] | None = None
+        self.prunes_last_layer = not router_loss
+        pruning = LastLayerPruning(self.backbone)  # within the block, so that recomputing it prunes alike
         self.blocks = Blocks(self.backbone)
+        if not dropout:
+            _remove_lora_dropout(model)
         make_lean(self.backbone)
         self.backbone.accept_packs(register_packed_attention())
         if input_rows:
             replace_rows(model, input_rows, output_rows)
-        self.prunes_last_layer = not router_loss
-        if self.prunes_last_layer:
-            LastLayerPruning(self.backbone)
+        pruning.wrap_projections()
         for router in self.backbone.routers() if router_loss else []:
             wrap_forward(router, self._record_router)
 
@@ -75,12 +82,16 @@ class Network(nn.Module):
         predict: bool = False,
         temperature: float = 1.0,
         keep: bool = False,
+        with_hidden: bool = True,
     ) -> Outputs:
         """With `keep`, the pack gets its vision features, for a later pass."""
+        require_within_window(self.model.config, max(pack.visibility.row_lengths), "A row")
         embeddings, deeper = self._embedded(pack, self.tower(pack, cache, keep))
         self._router_logits = []
-        hidden = self.backbone.hidden(embeddings, pack.positions, pack_pass=PackPass(pack, deeper))[0]  # (L, hidden)
-        router_logits, self._router_logits = self._router_logits, None
+        pack_pass = PackPass(pack, deeper, is_pruned=self.prunes_last_layer and not with_hidden)
+        hidden = self.backbone.hidden(embeddings, pack.positions, pack_pass=pack_pass)[0]  # (L, hidden)
+        router_logits = self._router_logits
+        self._router_logits = None
         router_losses = None
         if router_logits:
             top_k = self.model.config.text_config.num_experts_per_tok
@@ -89,26 +100,40 @@ class Network(nn.Module):
         new_rows = (self.output_rows(), self.output_rows.ids) if self.output_rows else ()
         before_labels = hidden.index_select(0, pack.label_positions)
         log_probs, correct = self.log_probs(before_labels, pack.label_ids, *new_rows, temperature=temperature)
-        head_losses, predictions = {}, {}
+        head_losses = {}
+        predictions = {}
         if self.heads:
             padded_losses, predictions = self.heads(hidden, rows=pack.rows, predict=predict)
             head_losses = dict(zip(self.heads, padded_losses[:, :-1], strict=True))
-        return Outputs(log_probs, correct, head_losses, router_losses, predictions, hidden)
+        vectors = hidden.index_select(0, pack.last_positions)
+        whole = hidden if with_hidden else hidden.new_zeros(0, hidden.shape[1])
+        return Outputs(log_probs, correct, head_losses, router_losses, predictions, before_labels, vectors, whole)
+
+    def nothing(self, device: torch.device) -> Outputs:
+        """Those of a pack without rows, without a pass."""
+        values = torch.zeros(0, device=device)
+        states = torch.zeros(0, self.model.config.text_config.hidden_size, device=device)
+        return Outputs(values, values, {}, None, {}, states, states, states)
 
     @torch.no_grad()
     def sample(
         self, packs: Sequence[Pack], cache: FeatureCache | None, request: Request, keep: bool
     ) -> list[list[list[Generated]]]:
         """By pack, row (in the order of their `place`s) and copy. With `keep`, the packs get their vision features."""
+        if not packs:
+            return []
         asked = [pack.prompts or pack for pack in packs]
+        longest = max(length for pack in asked for length in pack.visibility.row_lengths) + request.options.longest
+        require_within_window(self.model.config, longest, "A prompt with max_new_tokens")
         at_once = packs_to_sample_at_once(self.backbone, asked, request.copies, request.options.longest)
         at_once = min(request.all_ranks(at_once)) if request.all_ranks else at_once
         results = []
         for first in range(0, len(packs), at_once):
-            prompts, seeds = [], list[int | None]()
-            for pack, prompt, own in list(zip(packs, asked, request.seeds, strict=True))[first : first + at_once]:
+            prompts = []
+            seeds: list[int | None] = []
+            for pack, prompt, of_pack in list(zip(packs, asked, request.seeds, strict=True))[first : first + at_once]:
                 prompts.append(Prompts(prompt, *self._embedded(prompt, self.tower(pack, cache, keep))))
-                seeds += [own[row.place] for row in prompt.rows] or [None]
+                seeds += [of_pack[row.place] for row in prompt.rows] or [None]
             drawn = iter(draw(self.backbone, prompts, seeds, request))
             for prompt, _, _ in prompts:
                 groups = [[next(drawn) for _ in range(request.copies)] for _ in prompt.visibility.segments]
@@ -118,7 +143,8 @@ class Network(nn.Module):
 
     def _embedded(self, pack: Pack, features: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         """(1, L, hidden), and the features that go into later layers."""
-        embeddings, deeper = self.backbone.language.embed_tokens(pack.input_ids[None]), []
+        embeddings = self.backbone.language.embed_tokens(pack.input_ids[None])
+        deeper: list[Tensor] = []
         if features is not None:
             first, *deeper = features.index_select(1, pack.media_sources)
             embeddings = embeddings.index_copy(1, pack.media_positions, first[None].to(embeddings.dtype))
@@ -129,6 +155,12 @@ class Network(nn.Module):
         if self._router_logits is not None:
             self._router_logits.append(output[0])
         return output
+
+
+def _remove_lora_dropout(model: PreTrainedModel) -> None:
+    for module in model.modules():
+        for name in list(getattr(module, "lora_dropout", ())):
+            module.lora_dropout[name] = nn.Identity()
 
 
 def _balancing_losses(router_logits: list[Tensor], visibility: Visibility, top_k: int) -> Tensor:

@@ -1,6 +1,5 @@
 """Draws answers to packs of prompts: for validation, prediction, `ask` and GRPO."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,36 +10,15 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from vl_lightning.data.frontend import Markers
+from vl_lightning.data.vocabulary import Vocabulary
 from vl_lightning.families.backbone import Backbone
 from vl_lightning.model.decoding import Decoder, PackedDecoder, PaddedDecoder, Prompts
+from vl_lightning.model.memory import full_shape
 from vl_lightning.options import Generation
 from vl_lightning.pack import Generated, upload
 
 _TOKENS_BETWEEN_LOOKS = {"cpu": 1}  # elsewhere, a look at which samples have ended waits for the device
 _USUAL_TOKENS_BETWEEN_LOOKS = 8
-
-
-class Vocabulary:
-    """Which tokens end an answer, which must never be drawn, and how ids become text."""
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, markers: Markers) -> None:
-        self.tokenizer, self._markers, self._structure = tokenizer, markers, re.compile(f"<{markers.structure}")
-        self.ends: list[int] = tokenizer.convert_tokens_to_ids(list(markers.ends))
-        added = tokenizer.get_added_vocab().items()
-        self._banned = [number for text, number in added if self._structure.fullmatch(text) and number not in self.ends]
-
-    def banned(self, size: int) -> np.ndarray:
-        """(size,): the chat's structure, placeholders for media, and the matrix's spare rows."""
-        banned = np.arange(size) >= len(self.tokenizer)
-        banned[self._banned] = True
-        return banned
-
-    def answer(self, ids: list[int], entropies: list[float], opening: str) -> Generated:
-        """From what was drawn, up to an end token. Box tokens and the user's own tokens are part of the text."""
-        end = next((place for place, token in enumerate(ids) if token in self.ends), len(ids))
-        text = self._structure.sub("", self.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False))
-        text = opening + text.removeprefix(self._markers.before_answer)
-        return Generated(text, end == len(ids), ids[: end + 1], sum(entropies[: end + 1]))
 
 
 @dataclass
@@ -57,7 +35,8 @@ class Request:
 
 def generation_arguments(tokenizer: PreTrainedTokenizerBase, markers: Markers, options: Generation) -> dict[str, Any]:
     """For stock `generate`. Every setting is given, because the published configs sample and penalise by default."""
-    samples, end_ids = options.temperature > 0, tokenizer.convert_tokens_to_ids(list(markers.ends))
+    samples = options.temperature > 0
+    end_ids = tokenizer.convert_tokens_to_ids(list(markers.ends))
     return {
         "max_new_tokens": options.longest,
         "do_sample": samples,
@@ -75,20 +54,23 @@ def draw(
     backbone: Backbone, prompts: Sequence[Prompts], seeds: Sequence[int | None], request: Request
 ) -> list[Generated]:
     """`seeds` has one for each segment of the packs, and None for a filler's. Each gets `copies` samples."""
-    options, copies, device = request.options, request.copies, prompts[0].embeddings.device
-    steps, count = options.longest, len(seeds) * copies
+    copies = request.copies
+    steps = request.options.longest
+    count = len(seeds) * copies
+    device = prompts[0].embeddings.device
     decoder: Decoder = (PackedDecoder if backbone.packs_attention else PaddedDecoder)(backbone, prompts, copies, steps)
-    chooser = _Chooser(request, prompts, seeds, backbone.model.config.text_config.vocab_size)
+    chooser = _Chooser(request, prompts, seeds, full_shape(backbone.model.lm_head.weight)[0])
     ends = upload(np.array(request.vocabulary.ends), device)
     tokens = torch.zeros(steps, count, dtype=torch.long, device=device)
-    entropies = torch.zeros(steps, count, device=device)
+    figures = torch.zeros(steps, count, 2, device=device)  # log-probability and entropy
     live = torch.arange(count, device=device)
     ended = upload(np.repeat([seed is None for seed in seeds], copies), device)
     between_looks = _TOKENS_BETWEEN_LOOKS.get(device.type, _USUAL_TOKENS_BETWEEN_LOOKS)
     for step in range(steps):
-        ids, entropy = chooser(backbone.model.lm_head(decoder.hidden).float(), live, step)
+        ids, of_ids = chooser(backbone.model.lm_head(decoder.hidden).float(), live, step)
         tokens[step].index_copy_(0, live, ids)
-        entropies[step].index_copy_(0, live, entropy)
+        if of_ids is not None:
+            figures[step].index_copy_(0, live, of_ids)
         ended = ended | (ids[:, None] == ends).any(dim=1)
         if step == steps - 1:
             break
@@ -100,11 +82,16 @@ def draw(
             if len(going) < len(live):
                 decoder.keep(going)
                 kept = upload(going, device)
-                live, ended, ids = live[kept], ended[kept], ids[kept]
+                live = live[kept]
+                ended = ended[kept]
+                ids = ids[kept]
         decoder.step(ids)
     openings = [opening for pack, _, _ in prompts for opening in [row.opening for row in pack.rows] or [""]]
-    drawn = zip(tokens.T.tolist(), entropies.T.tolist(), strict=True)
-    return [request.vocabulary.answer(*own, openings[sample // copies]) for sample, own in enumerate(drawn)]
+    by_sample = figures.permute(1, 2, 0).tolist() if request.options.temperature else [((), ())] * count
+    answers = []
+    for sample, (drawn, (log_probs, entropies)) in enumerate(zip(tokens.T.tolist(), by_sample, strict=True)):
+        answers.append(request.vocabulary.answer(drawn, log_probs, entropies, openings[sample // copies]))
+    return answers
 
 
 class _Chooser:
@@ -117,7 +104,8 @@ class _Chooser:
         if options.temperature:
             generators = [np.random.default_rng([seed or 0, copy]) for seed in seeds for copy in range(request.copies)]
             uniform = np.stack([generator.random(options.longest, np.float32) for generator in generators])
-            self._uniform, self._banned = upload(uniform, device), upload(request.vocabulary.banned(size), device)
+            self._uniform = upload(uniform, device)
+            self._banned = upload(request.vocabulary.banned(size), device)
         if options.repetition_penalty != 1:
             rows = [
                 row
@@ -129,22 +117,24 @@ class _Chooser:
                 seen.index_fill_(0, row, True)
             self._seen = self._seen.repeat_interleave(request.copies, dim=0)
 
-    def __call__(self, logits: Tensor, live: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        """(live samples, vocabulary) -> their tokens, and the entropy of what those were drawn from."""
+    def __call__(self, logits: Tensor, live: Tensor, step: int) -> tuple[Tensor, Tensor | None]:
+        """(live samples, vocabulary) -> their tokens. If those are drawn, also their log-probability and entropy."""
         if self._seen is not None:
             penalty = self._options.repetition_penalty
             logits = torch.where(self._seen[live], torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+        figures = None
         if self._options.temperature:
-            ids, entropy = self._drawn(logits, self._uniform[:, step][live])
+            ids, figures = self._drawn(logits, self._uniform[:, step][live])
         else:
-            ids, entropy = logits.argmax(dim=1), logits.new_zeros(len(logits))
+            ids = logits.argmax(dim=1)
         if self._seen is not None:
             self._seen.view(-1).index_fill_(0, live * logits.shape[1] + ids, True)
-        return ids, entropy
+        return ids, figures
 
     def _drawn(self, logits: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
         options = self._options
-        logits = logits.masked_fill(self._banned, -torch.inf) / options.temperature
+        scaled = logits / options.temperature
+        logits = scaled.masked_fill(self._banned, -torch.inf)
         if options.top_k:
             least = logits.topk(min(options.top_k, logits.shape[1])).values[:, -1:]
             logits = logits.masked_fill(logits < least, -torch.inf)
@@ -158,4 +148,5 @@ class _Chooser:
         ids = ids.clamp(max=logits.shape[1] - 1)
         # Rounding in the sum could land on a token that has no probability.
         ids = torch.where(probabilities.gather(1, ids)[:, 0] > 0, ids[:, 0], probabilities.argmax(dim=1))
-        return ids, torch.special.entr(probabilities).sum(dim=1)
+        log_probs = scaled.log_softmax(dim=1).gather(1, ids[:, None])  # as training has them: with no token left out
+        return ids, torch.cat([log_probs, torch.special.entr(probabilities).sum(dim=1, keepdim=True)], dim=1)

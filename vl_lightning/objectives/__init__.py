@@ -2,7 +2,8 @@
 
 from vl_lightning.objectives.base import Objective, Policy, Scored, Term, Terms
 from vl_lightning.objectives.grpo import GRPO
+from vl_lightning.objectives.kto import KTO
 from vl_lightning.objectives.preference import DPO
 from vl_lightning.objectives.supervised import SFT
 
-__all__ = ["DPO", "GRPO", "SFT", "Objective", "Policy", "Scored", "Term", "Terms"]
+__all__ = ["DPO", "GRPO", "KTO", "SFT", "Objective", "Policy", "Scored", "Term", "Terms"]

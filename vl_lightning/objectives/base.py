@@ -1,16 +1,16 @@
-"""An objective turns a pack's log-probabilities into terms, which feed both the gradient and the log."""
+"""An objective is a loss: it turns what the model gives for a pack into terms, which feed the gradient and the log."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
 from vl_lightning.configured import Configured
 from vl_lightning.data.row import Row, Takes
 from vl_lightning.data.sample import Sample
-from vl_lightning.options import Generation
-from vl_lightning.pack import Batch, Generated, Pack, StepTotals
+from vl_lightning.pack import Batch, Pack, StepTotals
+from vl_lightning.rollouts import Rollouts
 
 Value = TypeVar("Value")
 
@@ -35,91 +35,89 @@ Terms = dict[str, Term]
 
 @dataclass
 class Scored:
+    """What the model gives for one pack."""
+
     pack: Pack
     log_probs: Tensor
-    """(labels,) in fp32, with gradient: of each of `pack.label_ids`."""
+    """(labels,) in fp32: of each of `pack.label_ids`."""
     correct: Tensor
     """(labels,): 1 where the label is the model's top guess."""
+    states: Tensor
+    """(labels, hidden): the final states that the labels are predicted from."""
+    vectors: Tensor
+    """(rows, hidden): the final state of each row's last token."""
 
     def by_row(self, values: Tensor) -> Tensor:
         """(labels,) -> (rows,): the sum over each row's labels."""
         return values.new_zeros(len(self.pack.rows)).index_add(0, self.pack.label_rows, values)
 
+    def values(self, name: str) -> Tensor:
+        """(rows,) for one of the samples' `values`, and (labels,) for one of their `token_values`."""
+        return self.pack.extras[name] if self.pack.rows else self.log_probs.new_zeros(0)
+
 
 class Policy(Protocol):
-    """The model and the run, as `Objective.prepare` may use them. All ranks must make the same calls."""
+    """Scores without gradient, for `Objective.prepare`. All ranks must make the same calls.
+
+    The `reference` is the weights that the run started from.
+    """
 
     is_training: bool
-    rank: int
-    step: int
-    """The optimizer steps that are done."""
-    total_steps: int
-    step_in_epoch: int
-    seed: int
     state: dict[str, Tensor]
     """Lasts from step to step, for each split apart. That of training is saved, so keep it the same on all ranks."""
     rows: int
     """In the split."""
     rows_change: bool
     """They are augmented, and so differ from epoch to epoch."""
-    has_other_losses: bool
-    """Those of heads or of the router."""
+
+    def scored(self, batches: Sequence[Batch], reference: bool = False) -> list[Scored]: ...
 
     def log_probs(self, batches: Sequence[Batch], reference: bool = False) -> list[Tensor]:
-        """(labels,) for each batch. The `reference` is the weights that the run started from."""
+        """(labels,) for each batch."""
 
-    def sample(
-        self, batches: Sequence[Batch], options: Generation, copies: int, seeds: list[list[int]]
-    ) -> list[list[list[Generated]]]:
-        """By batch, row and copy. `seeds` has one for each row."""
-
-    def repack(self, batches: Sequence[Batch], groups: Sequence[Sequence[tuple[int, Sample]]]) -> list[list[int]]:
-        """Gives the batches new packs of these (row number, sample), whose groups share their prompts.
-
-        Returns, for each row of each new pack, its place among all the samples.
-        """
+    def log_probs_of(self, samples: Sequence[Sample], reference: bool = False) -> list[Tensor]:
+        """(labels,) for each of these samples, which need not be the step's own but show its media."""
 
     def from_every_rank(self, value: Value) -> list[Value]: ...
 
-    def where(self, number: int) -> str:
-        """A row's file and line."""
-
     def log(self, figures: dict[str, float]) -> None:
         """As train/<name>, for this step."""
-
-    def show(self, groups: list[dict[str, Any]]) -> None:
-        """Keeps a few groups of samples for the report."""
 
 
 class Objective(Configured):
     """Subclass it, and give it as `model.objective`. `__init__` takes settings that JSON can hold."""
 
     takes: Takes = "answers"
+    columns: Sequence[str] = ()
+    """The keys of a record that it reads itself. They count as used, and each sample has them."""
     uses_reference = False
-    """Whether `prepare` asks for the log-probabilities of the weights that the run started from."""
-    temperature = 1.0
-    """Divides the logits."""
-    generations = 1
-    max_new_tokens = 0
-    """For an objective that takes prompts: how many samples each gets, and the longest."""
-    updates = 1
-    """Optimizer steps in a row on the same rows."""
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        """The keys of a record that it reads itself."""
-        return ()
+    """Whether `prepare` scores with the weights that the run started from."""
+    rollouts: Rollouts | None = None
+    """Makes its samples from prompts. None: they are the data's own."""
 
     @property
     def prepares(self) -> bool:
         return type(self).prepare is not Objective.prepare
 
+    @property
+    def uses_dropout(self) -> bool:
+        """LoRA's. It is off where the loss compares the training pass with one that has none."""
+        return not self.uses_reference and self.rollouts is None
+
     def variants(self, row: Row) -> list[Row]:
         """The sequences that a row becomes. They stay in one pack, where they share their prefix."""
         return [row]
 
+    def review(self, notes: Mapping[str, int], rows_in_step: int) -> list[str]:
+        """Advice before training, from how many rows have each of `Row.notes`. It may raise UserError."""
+        return []
+
+    def learns_from(self, sample: Sample) -> bool:
+        """Of those that were rolled out. The others get no pass, and still count in the step's totals."""
+        return True
+
     def prepare(self, batches: list[Batch], policy: Policy) -> None:
-        """Without gradient, before the first of a step's batches on this rank. It leaves `pack.extras` for `loss`."""
+        """Looks at this rank's packs of a step before the first runs, and may add to their `extras`."""
 
     def loss(self, scored: Scored, step: StepTotals) -> Terms:
         """A pack may have no rows."""

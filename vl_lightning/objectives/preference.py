@@ -26,6 +26,7 @@ class DPO(Objective):
     """
 
     takes = "pairs"
+    uses_dropout = False
 
     def __init__(
         self,
@@ -55,6 +56,11 @@ class DPO(Objective):
         return [row, row.rejected] if row.rejected else [row]
 
     def prepare(self, batches: list[Batch], policy: Policy) -> None:
+        if self.sft_weight:
+            chosen = sum(row.labels for batch in batches for row in batch.pack.rows if row.variant == 0)
+            everywhere = sum(policy.from_every_rank(chosen))
+            for batch in batches:
+                batch.pack.extras["chosen_labels"] = everywhere
         if not self.uses_reference:
             return
         if "reference" not in policy.state or policy.rows_change:
@@ -62,8 +68,7 @@ class DPO(Objective):
         known = policy.state["reference"].numpy()  # by row and side
         sides = [_cells(batch.pack) for batch in batches]
         if any(policy.from_every_rank(any(np.isnan(known[cells]).any() for cells in sides))):
-            pairs = zip(batches, policy.log_probs(batches, reference=True), strict=True)
-            sums = [_sums(Scored(batch.pack, values, values)).tolist() for batch, values in pairs]
+            sums = [_sums(scored).tolist() for scored in policy.scored(batches, reference=True)]
             # A row may come to another rank in the next epoch.
             for found in policy.from_every_rank(list(zip(sides, sums, strict=True))):
                 for cells, values in found:
@@ -82,7 +87,7 @@ class DPO(Objective):
         counts = [place in chosen for place in range(len(pack.rows))]
 
         def of_pairs(values: Tensor, weight: float = 0.0) -> Term:
-            return Term(torch.zeros_like(sums).index_copy(0, sides[0], values), counts, step.rows, weight)
+            return Term(torch.zeros_like(sums).index_copy(0, sides[0], values), counts, step.groups, weight)
 
         terms = {
             "preference_loss": of_pairs(self._pair_losses(scores, lengths), weight=1.0),
@@ -96,7 +101,7 @@ class DPO(Objective):
         if self.sft_weight:
             labels = [row.labels if row.variant == 0 else 0 for row in pack.rows]
             is_chosen = upload(np.array(labels) > 0, sums.device)
-            terms["sft_loss"] = Term(-sums * is_chosen, labels, step.labels, self.sft_weight)
+            terms["sft_loss"] = Term(-sums * is_chosen, labels, pack.extras["chosen_labels"], self.sft_weight)
         return terms
 
     def _pair_losses(self, scores: Tensor, lengths: Tensor) -> Tensor:

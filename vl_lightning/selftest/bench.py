@@ -82,7 +82,7 @@ class Bench:
         """Of the mean loss of all labels, one unpadded row at a time."""
         if (family, precision) not in self._gradients:
             data = self.data(family)
-            data.attach(self.module(family))
+            data.serve(self.module(family).data_needs(is_fit=True))
             samples = [data.dataset("train").sample(number) for number in range(len(data.dataset("train")))]
             model, labels = self.stock(family, precision), sum(sample.label_count for sample in samples)
             for sample in samples:

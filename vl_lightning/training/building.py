@@ -88,7 +88,11 @@ class Builder:
         placement = self.placement
         model = placement.load(tuning.spec, self.dtype, tuning.quantization)
         with seeded_on_the_host(run_seed(), placement.strategy.root_device):  # one start, whatever the hardware
-            options = {"router_loss": settings.router_loss_weight > 0, "sharded": placement.shards_weights}
+            options = {
+                "router_loss": settings.router_loss_weight > 0,
+                "sharded": placement.shards_weights,
+                "dropout": settings.objective.uses_dropout,
+            }
             module.network = network = assemble(model, tuning, placement.gather, **options)
         if self.dtype == torch.float16 and not placement.shards_optimizer:
             network.tower.use_fp32()

@@ -9,6 +9,7 @@ import torch
 from vl_lightning.console import table
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.model import memory
+from vl_lightning.options import Optimizer
 from vl_lightning.training.settings import Settings
 from vl_lightning.tuning.loading import skeleton
 from vl_lightning.tuning.plan import Tuning
@@ -19,13 +20,20 @@ _QUANTIZED_BYTES = {"nf4": 0.55, "int8": 1.05}
 
 def heaviest_pack(data: VLDataModule, packs_in_a_step: int) -> tuple[int, int]:
     """Its tokens and patches."""
-    columns, objective = data.dataset("train").columns, data.needs.objective
+    columns = data.dataset("train").columns
+    to_sample = data.needs.to_sample("train")
     costliest = int(data.planned_rows("train")["tokens"].max())
-    longest = int(columns["tokens"].max()) + objective.max_new_tokens if objective.max_new_tokens else costliest
+    longest = int(columns["tokens"].max()) + to_sample if to_sample else costliest
     rows = math.ceil(data.global_batch_size / packs_in_a_step) + 1
     tokens = max(longest, min(data.max_pack_tokens, rows * costliest))
-    own_tokens = columns["tokens"] + columns["other_tokens"] - columns["other_shared"]
-    return tokens, int(tokens * (columns["patches"] / own_tokens).max())
+    unshared = columns["tokens"] + columns["other_tokens"] - columns["other_shared"]
+    return tokens, int(tokens * (columns["patches"] / unshared).max())
+
+
+def update_bytes(optimizer: Optimizer) -> int:
+    """For each value that trains: its gradient, and the optimizer's state."""
+    moments = {"sgd": 4 if optimizer.momentum else 0, "adamw_8bit": 2}
+    return 4 + moments.get(optimizer.name, 8)
 
 
 @dataclass
@@ -93,8 +101,9 @@ def estimate(
     if kind := tuning.quantization or tuning.spec.stored_quantization:
         linears = [module for module in backbone.language.layers.modules() if isinstance(module, torch.nn.Linear)]
         weights -= (size - _QUANTIZED_BYTES[kind]) * sum(memory.count_values(it, trained=False) for it in linears)
-    moments = {"sgd": 4 * bool(settings.optimizer.momentum), "adamw_8bit": 2}.get(settings.optimizer.name, 8)
-    state: float = trained * (4 + moments + 4 * settings.objective.uses_reference)
+    state: float = trained * update_bytes(settings.optimizer)
+    if settings.objective.uses_reference:
+        state += 4 * trained
     if stage:  # these keep fp32 masters too
         state = 0 if offload else (state + 4 * trained) / devices + 4 * trained * (stage == 1)
     if stage == 3:
@@ -102,7 +111,7 @@ def estimate(
         at_work = sum(item.numel() * (size + 4 * item.requires_grad) for part in whole for item in part.parameters())
         weights = at_work + (0 if offload else weights / devices)
     tokens, patches = heaviest_pack(data, devices)
-    steps = settings.objective.max_new_tokens  # at the least, the samples of one pack are drawn together
+    steps = data.needs.to_sample("train")  # at the least, the samples of one pack are drawn together
     sampling = memory.sampling_bytes(backbone, tokens, tokens // steps, steps, size) if steps else 0
 
     def with_tokens(count: int) -> memory.Activations:

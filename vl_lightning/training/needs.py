@@ -4,8 +4,7 @@ from pathlib import Path
 
 from vl_lightning.checkpoint.format import read_state
 from vl_lightning.checkpoint.weights import StoredWeights, weights_in
-from vl_lightning.data.preprocessing import Preprocessing
-from vl_lightning.datamodule import DataNeeds
+from vl_lightning.data_needs import DataNeeds
 from vl_lightning.earlier_rows import EarlierRows
 from vl_lightning.options import Generation, as_options
 from vl_lightning.templates import Templates
@@ -20,9 +19,7 @@ def checkpoint_description(folder: Path) -> Description:
     return description_in(folder)
 
 
-def data_needs(
-    settings: Settings, tuning: Tuning, trained: Trained, given: Preprocessing, is_fit: bool, so_far: Path | bool
-) -> DataNeeds:
+def data_needs(settings: Settings, tuning: Tuning, trained: Trained, is_fit: bool, so_far: Path | bool) -> DataNeeds:
     """`so_far` is the checkpoint that is about to load, or whether a fit goes on from the weights as they are."""
     learned = trained.description
     weights = trained.origin
@@ -34,16 +31,15 @@ def data_needs(
         learned.rows, weights.run, folder, resumes=is_fit and bool(so_far), starts_anew=is_fit and not so_far
     )
     # A resume must be told its pixel limits again, so that a change to them shows.
-    preprocessing = given.over((trained.description if is_fit else learned).preprocessing)
-    if preprocessing != tuning.preprocessing:
-        tuning = tuning.with_preprocessing(preprocessing)
+    preprocessing = (trained.description if is_fit else learned).preprocessing
     token_loss = settings.token_loss_weight > 0
-    generates = {"val", "test"} if settings.scorer.names or settings.objective.takes == "prompts" else set()
+    generates = {"val", "test"} if settings.scorer.names or settings.objective.rollouts else set()
     if token_loss and learned.settings.get("token_loss_weight", 1) > 0:
         generates.add("predict")
     validated_with = {} if is_fit else learned.settings.get("generation", {})
     return DataNeeds(
         tuning,
+        preprocessing,
         token_loss,
         as_options(Generation, validated_with | settings.generation, "The adapter's generation"),
         frozenset(generates),

@@ -1,15 +1,18 @@
 """What is settled once the weights are loaded: a subclass's own tensors, recomputation and compiling."""
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from vl_lightning.batching.feature_cache import FeatureCache
 from vl_lightning.checkpoint.weights import StoredWeights
 from vl_lightning.console import say
 from vl_lightning.datamodule import VLDataModule
+from vl_lightning.files import digest
 from vl_lightning.model import memory
 from vl_lightning.model.fusion import Fusion
 from vl_lightning.model.network import Network
 from vl_lightning.strategies.placement import Placement, from_every_rank, placement_of
-from vl_lightning.training.estimate import heaviest_pack
+from vl_lightning.training.estimate import heaviest_pack, update_bytes
 from vl_lightning.training.precision import base_dtype
 from vl_lightning.training.settings import Settings
 from vl_lightning.training.trained import Trained
@@ -35,6 +38,17 @@ def load_subclass_tensors(module: LightningModule, trained: Trained, spec: Model
     placement.place_own(module, tensors.values())
 
 
+def open_feature_cache(trainer: Trainer, network: Network, data: VLDataModule, stage: str) -> None:
+    """Its key stands for the weights and the arithmetic that make the features."""
+    splits = [split for split in data.splits(stage) if data.caches_features(split)]
+    if not splits or not network.tower.is_frozen:
+        return
+    placement = placement_of(trainer.strategy)
+    arithmetic = (trainer.precision, trainer.strategy.root_device.type, torch.__version__)
+    key = digest(network.tower.fingerprint(placement.gather), arithmetic, placement.autocasts)
+    data.feature_caches = dict.fromkeys(splits, FeatureCache(data.cache, key, int(data.feature_cache_gb * 1e9)))
+
+
 def set_up_blocks(trainer: Trainer, network: Network, settings: Settings, data: VLDataModule) -> None:
     trainer.lightning_module.train()
     tokens, patches = heaviest_pack(data, trainer.world_size * trainer.accumulate_grad_batches)
@@ -45,7 +59,7 @@ def set_up_blocks(trainer: Trainer, network: Network, settings: Settings, data: 
     if wanted == "auto":
         free = min(from_every_rank(memory.free_bytes(trainer.strategy.root_device, trainer.num_devices)))
         shards = trainer.world_size if placement_of(trainer.strategy).shards_optimizer else 1
-        gradients_and_moments = 12 * memory.count_values(network, trained=True) / shards
+        gradients_and_moments = update_bytes(settings.optimizer) * memory.count_values(network, trained=True) / shards
         count = needed.fewest_to_recompute(memory.USABLE * free - gradients_and_moments)
     network.blocks.recomputable = len(needed.blocks)
     network.blocks.recomputed = set(list(needed.blocks)[:count])

@@ -5,7 +5,7 @@ from lightning.pytorch import Trainer, callbacks
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.errors import did_you_mean, require
 from vl_lightning.metrics.direction import is_of_one_part
-from vl_lightning.objectives import GRPO, SFT
+from vl_lightning.objectives import SFT
 from vl_lightning.strategies.placement import placement_of
 from vl_lightning.training.checkpointer import checkpointer_of
 from vl_lightning.training.precision import base_dtype
@@ -80,8 +80,8 @@ def check_setup(trainer: Trainer, settings: Settings, data: VLDataModule) -> Non
 def _check_scoring(trainer: Trainer, settings: Settings, data: VLDataModule) -> None:
     splits = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"]}.get(trainer.state.fn or "", [])
     for split in filter(data.has, splits):
-        if isinstance(settings.objective, GRPO):
-            score_references(settings.objective, data.dataset(split), _ROWS_TO_REWARD)
+        if settings.objective.rollouts:
+            score_references(settings.objective.rollouts, data.dataset(split), _ROWS_TO_REWARD)
         if split != "train":
             try_judges(settings.scorer, data.dataset(split))
 

@@ -11,10 +11,10 @@ from vl_lightning.data.encoding import ChatSource
 from vl_lightning.errors import RowError, UserError
 from vl_lightning.metrics import Answer, Scorer
 from vl_lightning.metrics.text import json_in
-from vl_lightning.objectives import GRPO
 from vl_lightning.rewards import probes
 from vl_lightning.rewards.base import JudgeReward, Reward
 from vl_lightning.rewards.weighted import Rewards, joined
+from vl_lightning.rollouts import Rollouts
 from vl_lightning.training.references import encoder_of, own_answer, rewritten, spread, spread_numbers, wrong_units
 
 _ROWS_AT_ONCE = 64
@@ -28,9 +28,9 @@ class Findings:
     faults: list[str] = field(default_factory=list)
 
 
-def score_references(objective: GRPO, dataset: Dataset, most: int) -> None:
+def score_references(rollouts: Rollouts, dataset: Dataset, most: int) -> None:
     """Refuses a reward that lacks a column, or fails on all of a few rows."""
-    rewards = objective.rewards
+    rewards = rollouts.rewards
     _require_columns(rewards, dataset)
     if fault := wrong_units(_built_in_names(rewards), dataset, spread_numbers(dataset, most)):
         raise UserError(fault)
@@ -51,8 +51,8 @@ def _require_some_value(rewards: Rewards, rows: list[Answer]) -> None:
             raise UserError(rewarded.causes[name])
 
 
-def check_rewards(objective: GRPO, dataset: Dataset) -> Findings:
-    rewards = objective.rewards
+def check_rewards(rollouts: Rollouts, dataset: Dataset) -> Findings:
+    rewards = rollouts.rewards
     _require_columns(rewards, dataset)
     findings = Findings()
     rows = spread(dataset, _ROWS_TO_PROBE)
@@ -66,7 +66,7 @@ def check_rewards(objective: GRPO, dataset: Dataset) -> Findings:
     units = wrong_units(_built_in_names(rewards), dataset, range(len(dataset)))
     findings.faults += filter(None, [units, probes.leak_in(rows)])
     if not findings.faults:
-        _probe(rewards, rows, dataset, objective.max_new_tokens, findings)
+        _probe(rewards, rows, dataset, rollouts.max_new_tokens, findings)
     return findings
 
 

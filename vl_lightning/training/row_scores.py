@@ -1,7 +1,7 @@
 """From a pack's terms to the gradient, and to each row's figures in plain numbers that ranks can exchange."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import fsum
 from typing import Any, NamedTuple
@@ -76,6 +76,13 @@ def pack_loss(terms: Terms) -> Tensor:
     # A term of weight 0 still gives its parameters a gradient, as DDP and ZeRO need on every rank.
     learned = [term for term in terms.values() if term.weight or term.sums.requires_grad]
     return torch.stack([term.sums.sum() * (term.weight / (term.divisor or 1)) for term in learned]).sum()
+
+
+def zero_loss(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
+    """That of an empty pack. It gives each of these parameters that trains a gradient of zeros."""
+    loss = torch.zeros((), device=device, requires_grad=True)
+    corners = [parameter.flatten()[:0].float() for parameter in parameters if parameter.requires_grad]
+    return loss + torch.cat(corners).sum() if corners else loss * 1
 
 
 def means(rows: Sequence[RowScore]) -> dict[str, float]:

@@ -12,7 +12,9 @@ from vl_lightning.checkpoint.format import Snapshot, require_same_run
 from vl_lightning.checkpoint.io import SNAPSHOT
 from vl_lightning.checkpoint.weights import weights_in
 from vl_lightning.datamodule import VLDataModule
-from vl_lightning.files import file_digest
+from vl_lightning.errors import require
+from vl_lightning.files import atomic_folder, file_digest
+from vl_lightning.strategies.placement import from_every_rank, placement_of
 from vl_lightning.strategies.reference import Reference
 from vl_lightning.training.averaging import Averaging
 from vl_lightning.training.evaluation import Evaluator
@@ -21,22 +23,22 @@ from vl_lightning.training.keeper import Keeper
 from vl_lightning.training.loop_state import stage_of
 from vl_lightning.training.needs import checkpoint_description
 from vl_lightning.training.output import Output
-from vl_lightning.training.policy import RunPolicy
 from vl_lightning.training.predictions import PredictionWriter
 from vl_lightning.training.preflight import check_setup
 from vl_lightning.training.ranks import RankCheck
 from vl_lightning.training.rates import Rates
 from vl_lightning.training.remote_loggers import guard_loggers
-from vl_lightning.training.result import ResultWriter
+from vl_lightning.training.result import ResultWriter, adapter_snapshot
 from vl_lightning.training.resume import Continuation
 from vl_lightning.training.settings import Settings
 from vl_lightning.training.skips import Skips
 from vl_lightning.training.startup import Startup
+from vl_lightning.training.step import Step
 from vl_lightning.training.step_log import StepLog
 from vl_lightning.training.tally import Tally
 from vl_lightning.training.trained import Trained
 from vl_lightning.training.trainer_settings import TrainerSettings
-from vl_lightning.tuning.adapter import WEIGHTS, Description
+from vl_lightning.tuning.adapter import WEIGHTS, Description, write_adapter
 
 _DECIDE_THE_SCORES = ("the base model", "model.lora.alpha", "model.lora.rslora", "model.new_tokens")
 _START = "the adapter to start from (model.name_or_path)"
@@ -104,9 +106,23 @@ class Stage:
             description = describe_run(self._output.folder, self._settings, self._data, start, self._so_far)
             self._trained.description = replace(description, arguments=arguments)
 
-    def policy(self, split: str, reference: Reference | None) -> RunPolicy:
+    def step(self, reference: Reference | None) -> Step:
+        """For the split that the Trainer is at."""
+        split = "train" if self.trainer.training else self._data.splits(self._name)[-1]
         state = self.continuation.objective_state if split == "train" else self._states.setdefault(split, {})
-        return RunPolicy(split, self._trained.network, self._settings, self._data, self.tally, reference, state)
+        placement = placement_of(self.trainer.strategy)
+        network = self._trained.network
+        return Step(split, network, self._settings, self._data, placement, reference, self.tally, state, self._save)
+
+    def _save(self, folder: Path) -> None:
+        """The present weights, for an engine."""
+        require(not any(from_every_rank(Path(folder).exists())), f"{folder} exists. Save each step's weights anew.")
+        weights = self._trained.gathered(placement_of(self.trainer.strategy))
+        if self.trainer.is_global_zero:
+            snapshot = adapter_snapshot(self._trained, self._data.needs.tuning, weights, self.trainer.global_step, {})
+            with atomic_folder(Path(folder)) as draft:
+                write_adapter(draft, snapshot.weights, snapshot.peft_config, snapshot.description)
+        self.trainer.strategy.barrier()
 
     def take_up(self, checkpoint: dict[str, Any], reference_start: Path | None) -> None:
         snapshot: Snapshot = checkpoint[SNAPSHOT]

@@ -107,7 +107,10 @@ def _cache_note(trainer: Trainer, data: VLDataModule, network: Network) -> str:
 
 def _notes(trainer: Trainer, data: VLDataModule, network: Network) -> list[str]:
     spec = data.needs.tuning.spec
-    notes = []
+    notes = list(data.advice)
+    lora = data.needs.tuning.targets.lora or {}
+    if lora.get("lora_dropout") and not data.needs.objective.uses_dropout:
+        notes.append("LoRA's dropout is off, since this objective compares passes of the model with each other.")
     if not data.pace.total_steps:
         notes.append("Nothing will be trained or saved: trainer.max_steps, max_epochs or limit_train_batches is 0.")
     if data.has("val"):

@@ -13,7 +13,8 @@ from vl_lightning.datamodule import VLDataModule
 from vl_lightning.errors import require
 from vl_lightning.strategies.placement import placement_of
 from vl_lightning.training.checkpointer import checkpointer_of
-from vl_lightning.training.network_setup import load_subclass_tensors, set_up_blocks
+from vl_lightning.training.loop_state import stage_of
+from vl_lightning.training.network_setup import load_subclass_tensors, open_feature_cache, set_up_blocks
 from vl_lightning.training.settings import Settings
 from vl_lightning.training.trained import Trained
 
@@ -55,6 +56,7 @@ class TrainerSettings(Callback):
         module = trainer.lightning_module
         load_subclass_tensors(module, self._trained, self._data.needs.tuning.spec, placement_of(trainer.strategy))
         stock(trainer)
+        open_feature_cache(trainer, self._trained.network, self._data, stage_of(trainer))
         if trainer.state.fn == "fit":
             require(len(trainer.optimizers) == 1, "configure_optimizers must give one optimizer.")
             set_up_blocks(trainer, self._trained.network, self._settings, self._data)

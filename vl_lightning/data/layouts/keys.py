@@ -5,6 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from vl_lightning.data.row import plain as plain
+
 CHAT = ("messages", "conversations", "conversation")
 IMAGES = ("images", "image")
 VIDEOS = ("videos", "video")
@@ -30,12 +32,6 @@ MEDIA_ALIAS = re.compile(
 )
 NUMBERED_IMAGE = re.compile(r"(?:image|img)_?(\d{1,3})")
 _MARKED = re.compile(r"(.*?)[_-]?(\d{1,2}|[a-z])")
-
-
-@functools.lru_cache(maxsize=1024)
-def plain(key: str) -> str:
-    """A key without the case and spacing that spreadsheets and people add."""
-    return re.sub(r"\s+", "_", str(key).strip().lower())
 
 
 @functools.lru_cache(maxsize=1024)

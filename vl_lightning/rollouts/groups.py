@@ -1,7 +1,7 @@
-"""One step's samples on all ranks, with their rewards: what GRPO's updates are made from."""
+"""One step's samples on all ranks, with their rewards and advantages."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,6 @@ class Group:
     answers: list[Generated]
     rewards: np.ndarray
     """(samples, rewards), with NaN where one does not apply."""
-    old_log_probs: dict[int, list[float]] = field(default_factory=dict)
-    """By sample, under the weights that drew it. Only for several updates."""
 
 
 Groups = dict[Key, Group]
@@ -46,11 +44,12 @@ def figures(groups: Groups, rewards: Rewards) -> dict[str, float]:
     by_name = {"reward": totals} | {f"reward/{name}": values[..., place] for place, name in enumerate(rewards.names)}
     tokens = sum(len(answer.ids) for answer in answers)
     means = {name: float(np.nanmean(found)) for name, found in by_name.items() if not np.isnan(found).all()}
+    if any(answer.entropies for answer in answers):
+        means["entropy"] = sum(sum(answer.entropies) for answer in answers) / tokens
     return means | {
         "flat_groups": float(np.mean([not advantages(group, False).any() for group in totals])),
         "truncated_share": float(np.mean([answer.truncated for answer in answers])),
         "length": tokens / len(answers),
-        "entropy": sum(answer.entropy for answer in answers) / tokens,
     }
 
 
@@ -73,25 +72,24 @@ def stored(groups: Groups, longest: int) -> dict[str, Tensor]:
     """For a checkpoint between two updates on the same samples."""
     shape = (len(groups), max((len(group.answers) for group in groups.values()), default=0))
     ids = torch.full((*shape, longest), -1)
-    old = torch.zeros(*shape, longest)
     facts = torch.zeros(*shape, 2, dtype=torch.float64)
     for place, group in enumerate(groups.values()):
         for sample, answer in enumerate(group.answers):
             ids[place, sample, : len(answer.ids)] = torch.tensor(answer.ids)
-            values = group.old_log_probs.get(sample, [])
-            old[place, sample, : len(values)] = torch.tensor(values)
             facts[place, sample, 0] = answer.truncated
-            facts[place, sample, 1] = answer.entropy
+            facts[place, sample, 1] = sum(answer.entropies)
     rewards = torch.tensor(np.array([group.rewards for group in groups.values()]))
-    return {"keys": torch.tensor(list(groups)), "ids": ids, "old_log_probs": old, "facts": facts, "rewards": rewards}
+    return {"keys": torch.tensor(list(groups)), "ids": ids, "facts": facts, "rewards": rewards}
 
 
 def restored(state: dict[str, Tensor]) -> Groups:
-    """Without the answers' texts."""
+    """Without the answers' texts, and with only the sum of each one's entropies."""
     groups = {}
     for place, key in enumerate(state["keys"].tolist()):
-        groups[tuple(key)] = group = Group([], state["rewards"][place].numpy())
-        for sample, (ids, facts) in enumerate(zip(state["ids"][place], state["facts"][place].tolist(), strict=True)):
-            group.answers.append(Generated("", bool(facts[0]), ids[ids >= 0].tolist(), facts[1]))
-            group.old_log_probs[sample] = state["old_log_probs"][place, sample][ids >= 0].tolist()
+        answers = []
+        for ids, (truncated, entropy) in zip(state["ids"][place], state["facts"][place].tolist(), strict=True):
+            answers.append(
+                Generated("", bool(truncated), ids[ids >= 0].tolist(), entropies=[entropy] if entropy else [])
+            )
+        groups[tuple(key)] = Group(answers, state["rewards"][place].numpy())
     return groups
