@@ -64,6 +64,6 @@ def _defaults_of(class_path: str) -> dict[str, Any]:
     """The class is in use, so nothing is imported."""
     module, _, name = class_path.rpartition(".")
     kind = getattr(sys.modules.get(module), name, object)
-    parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
+    parameters = inspect.signature(kind.__init__).parameters.values()
     defaults = {item.name: item.default for item in parameters if item.default is not item.empty}
     return json.loads(json.dumps(defaults, default=str))

@@ -1,8 +1,8 @@
 """What a module hands to its data module. Nothing goes the other way but batches."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.earlier_rows import EarlierRows
 from vl_lightning.objectives import Objective
 from vl_lightning.options import Generation
@@ -15,7 +15,7 @@ class DataNeeds:
     """What the data depend on in a model. None of it holds weights."""
 
     tuning: Tuning
-    preprocessing: Preprocessing
+    preprocessing: dict[str, Any]
     """That of the weights, for what the data module leaves open."""
     token_loss: bool
     generation: Generation

@@ -44,7 +44,7 @@ class StepPolicy:
         return [of_pack.log_probs for of_pack in self.scored(batches, reference)]
 
     def log_probs_of(self, samples: Sequence[Sample], reference: bool = False) -> list[Tensor]:
-        found = {}
+        found: dict[int, Tensor] = {}
         with self._reference_weights() if reference else nullcontext():
             for pack, places in self.repacker.to_score([replace(sample, others=[]) for sample in samples]):
                 log_probs = self._scored(pack).log_probs

@@ -156,7 +156,7 @@ class Step:
         placed = self._repacker.to_answer(prompts, copies, options.longest)
         by_pack = [[seeds[place] for place in places] for _, places in placed]
         drawn = self._draw([pack for pack, _ in placed], by_pack, copies, options)
-        answers = {}
+        answers: dict[int, list[Generated]] = {}
         for (pack, places), of_pack in zip(placed, drawn, strict=True):
             self._repacker.take_media(pack)
             answers |= dict(zip(places, of_pack, strict=True))
