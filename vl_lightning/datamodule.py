@@ -154,11 +154,19 @@ class VLDataModule(LightningDataModule):
             num_workers == "auto" or isinstance(num_workers, int) and num_workers >= 0,
             "data.num_workers must be auto, or 0 or more.",
         )
-        self.global_batch_size, self.max_length, self.max_pack_tokens = global_batch_size, max_length, max_pack_tokens
+        self.global_batch_size = global_batch_size
+        self.max_length = max_length
+        self.max_pack_tokens = max_pack_tokens
         self.order = {"shuffle": shuffle, "group_by_type": group_by_type, "media_group_size": media_group_size}
-        self.val_fraction, self.on_error, self.max_skipped = val_fraction, on_error, max_skipped
-        self.share_prefixes, self.allow_urls, self.num_workers = share_prefixes, allow_urls, num_workers
-        self.feature_cache, self.feature_cache_gb, self.cache = feature_cache, feature_cache_gb, cache_root(cache_dir)
+        self.val_fraction = val_fraction
+        self.on_error = on_error
+        self.max_skipped = max_skipped
+        self.share_prefixes = share_prefixes
+        self.allow_urls = allow_urls
+        self.num_workers = num_workers
+        self.feature_cache = feature_cache
+        self.feature_cache_gb = feature_cache_gb
+        self.cache = cache_root(cache_dir)
         self.synthetic = as_options(Synthetic, synthetic, "data.synthetic")
         self._given_preprocessing = Preprocessing(
             min_pixels,
@@ -289,7 +297,8 @@ class VLDataModule(LightningDataModule):
             if origin == "train":
                 self.kept_rows = earlier.kept(whole, self.val_fraction, self.on_error == "skip")
             if origin == "train" and self.val_fraction:
-                held, seen = self.kept_rows.get("held_out"), earlier.seen()
+                held = self.kept_rows.get("held_out")
+                seen = earlier.seen()
                 self._datasets["train"], self._datasets["val"] = whole.split(self.val_fraction, held, seen)
             elif origin == "val":
                 self._datasets["val"] = earlier.without_seen(whole, self._training_rows)

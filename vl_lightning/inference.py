@@ -113,7 +113,9 @@ class Assistant:
 
     def __init__(self, first: Tuning, device: torch.device, dtype: torch.dtype) -> None:
         spec = first.spec
-        self._spec, self._quantization, self._dtype = spec, first.quantization, dtype
+        self._spec = spec
+        self._quantization = first.quantization
+        self._dtype = dtype
         model = load_base(spec, dtype, device, first.quantization)
         self._network = Network(model if first.is_quantized else model.to(device), spec.family, {}).eval()
         if dtype == torch.float16:
@@ -146,7 +148,8 @@ class Assistant:
         require(name in self._voices, f"No adapter is named {name!r}.{did_you_mean(str(name), self.names)}")
         self._switch_off()
         adapter = self._voices[name].adapter
-        self._undo, self.active = adapter.switch_on() if adapter else [], name
+        self._undo = adapter.switch_on() if adapter else []
+        self.active = name
         return self
 
     def ask(
@@ -264,8 +267,11 @@ class Assistant:
 
 class _LiveAssistant(Assistant):
     def __init__(self, network: Network, tuning: Tuning, dtype: torch.dtype, description: Description) -> None:
-        self._network, self._dtype, self._undo = network, dtype, []
-        self._voices, self.active = {"default": _voice(None, tuning, description)}, "default"
+        self._network = network
+        self._dtype = dtype
+        self._undo = []
+        self._voices = {"default": _voice(None, tuning, description)}
+        self.active = "default"
 
     def add(self, name: str, path: Location, *, trust_heads: bool = False) -> Assistant:
         raise UserError("A live module takes no other adapter. Load the adapters from their folders.")

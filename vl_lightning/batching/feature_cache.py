@@ -29,7 +29,9 @@ class FeatureCache:
     """One file for each image or video. `tower_key` stands for the weights and arithmetic that made the features."""
 
     def __init__(self, root: Path, tower_key: str, budget_bytes: int) -> None:
-        self.root, self.tower_key, self.budget_bytes = root / "features", tower_key, budget_bytes
+        self.root = root / "features"
+        self.tower_key = tower_key
+        self.budget_bytes = budget_bytes
         self._opened = time.time()
         self.is_full = False
         self._writer: ThreadPoolExecutor | None = None

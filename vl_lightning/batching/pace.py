@@ -16,7 +16,8 @@ def run_seed() -> int:
 
 class Pace:
     def __init__(self, trainer: Trainer, steps_in_data: int) -> None:
-        self.trainer, self.given_accumulation = trainer, trainer.accumulate_grad_batches
+        self.trainer = trainer
+        self.given_accumulation = trainer.accumulate_grad_batches
         for name in ("accumulate_grad_batches", "val_check_interval", "check_val_every_n_epoch"):
             if isinstance(value := getattr(trainer, name), int | float):
                 require_positive("trainer", **{name: value})

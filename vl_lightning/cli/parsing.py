@@ -121,7 +121,9 @@ class KitCLI(LightningCLI):
 
 def _without_templates(arguments: list[str]) -> tuple[list[str], dict[tuple[str, str], str]]:
     """Takes out flags such as --data.train.prompt, whose text the parser would read as YAML."""
-    others, templates, remaining = [], {}, iter(arguments)
+    others = []
+    templates = {}
+    remaining = iter(arguments)
     for item in remaining:
         if flag := re.fullmatch(r"(?s)--data\.(train|val|test|predict)\.(prompt|system|answer)(?:=(.*))?", item):
             text = next(remaining, None) if flag[3] is None else flag[3]

@@ -102,7 +102,8 @@ class StepProgress(ProgressBar):
             print(f"{self._unit} {done}/{self._total}  {text}{self._time_left()}", flush=True)
 
     def _time_left(self) -> str:
-        (first, then), (done, now) = self._recent[0], self._recent[-1]
+        (first, then) = self._recent[0]
+        (done, now) = self._recent[-1]
         if done == first or not done < self._total < float("inf"):
             return ""
         return f"  {timedelta(seconds=round((self._total - done) * (now - then) / (done - first)))} left"

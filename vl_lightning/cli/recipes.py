@@ -17,7 +17,8 @@ def shipped() -> dict[str, Traversable]:
 def run(command: str, arguments: list[str]) -> None:
     parser = ArgumentParser("vl-lightning recipes", description="Lists the recipes. `--config NAME` takes any of them.")
     parser.add_argument("name", nargs="?", help="print this one, to copy and change")
-    name, recipes = parser.parse_args(arguments).name, shipped()
+    name = parser.parse_args(arguments).name
+    recipes = shipped()
     if name:
         name = name.removesuffix(".yaml")
         require(name in recipes, f"There is no recipe {name!r}.{did_you_mean(name, recipes)}")

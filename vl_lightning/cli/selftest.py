@@ -37,7 +37,8 @@ def run(command: str, arguments: list[str]) -> None:
     silence_loading_bars()
     torch.backends.cudnn.allow_tf32 = False  # or stock's convolutions would be the inexact side
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    usual, bench = sound_precision("auto"), Bench(_work_folder(options.out), device)
+    usual = sound_precision("auto")
+    bench = Bench(_work_folder(options.out), device)
     others = ["32-true", "16-mixed" if device.type == "cuda" else "bf16-mixed"]
     precisions = [*(precision for precision in others if precision != usual), usual]
     families = sorted((name for name in FAMILIES if name in CONFIG_MAPPING), key=lambda name: name != USUAL_FAMILY)

@@ -8,12 +8,14 @@ from PIL import Image, ImageDraw
 
 from vl_lightning.demo.shapes import COLOURS
 
-_SIDE, _FPS = 32, 2
+_SIDE = 32
+_FPS = 2
 
 
 def make_clips(folder: Path) -> None:
     for split, count in {"train": 512, "val": 50}.items():
-        generator, rows = random.Random(split), []
+        generator = random.Random(split)
+        rows = []
         (folder / split).mkdir()
         for number in range(count):
             seconds = generator.randint(10, 14)

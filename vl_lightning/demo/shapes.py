@@ -12,10 +12,12 @@ _SIDE = 64
 
 def make_shapes(folder: Path) -> None:
     for split, count in {"train": 1024, "val": 100}.items():
-        generator, rows = random.Random(split), []
+        generator = random.Random(split)
+        rows = []
         (folder / split).mkdir()
         for number in range(count):
-            colour, shape = generator.choice(list(COLOURS)), generator.choice(["ring", "cross", "square"])
+            colour = generator.choice(list(COLOURS))
+            shape = generator.choice(["ring", "cross", "square"])
             path = f"{split}/{number}.png"
             _picture(colour, shape, generator).save(folder / path)
             rows.append({"image": path, "question": "What is it?", "answer": f"{colour} {shape}"})
@@ -24,10 +26,14 @@ def make_shapes(folder: Path) -> None:
 
 def _picture(colour: str, shape: str, generator: random.Random) -> Image.Image:
     image = Image.new("RGB", (_SIDE, _SIDE), (generator.randrange(60),) * 3)
-    draw, radius = ImageDraw.Draw(image), generator.randint(16, 24)
+    draw = ImageDraw.Draw(image)
+    radius = generator.randint(16, 24)
     x, y = (_SIDE // 2 + generator.randint(-6, 6) for _ in "xy")
     fill = tuple(channel + generator.randint(-15, 15) for channel in COLOURS[colour])
-    left, top, right, bottom = x - radius, y - radius, x + radius, y + radius
+    left = x - radius
+    top = y - radius
+    right = x + radius
+    bottom = y + radius
     if shape == "ring":
         draw.ellipse((left, top, right, bottom), outline=fill, width=7)
     elif shape == "square":

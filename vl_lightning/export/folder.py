@@ -188,7 +188,8 @@ def _of_whole_model(description: Description, spec: ModelSpec) -> Description:
 
 def serving_notes(adapter: Adapter, family: Family) -> list[str]:
     """What vLLM's adapter loader would refuse or ignore."""
-    config, names = adapter.peft_config, list(adapter_tensors(adapter))
+    config = adapter.peft_config
+    names = list(adapter_tensors(adapter))
     if config is None:
         return ["This was trained without LoRA, so only vl_lightning loads it. For other tools, export with --merge."]
     lora = [name for name in names if ".lora_" in name]

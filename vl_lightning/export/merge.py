@@ -43,7 +43,8 @@ def merge_into(spec: ModelSpec, out: Path, as_float32: bool = False) -> list[str
     stored = {name: tensor for shard in shards for name, tensor in list_tensors(shard).items()}
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(copy.deepcopy(spec.config))
-    places, edits = find_places(model, stored), read_edits(adapter, model)
+    places = find_places(model, stored)
+    edits = read_edits(adapter, model)
 
     changes: dict[str, Any] = {}
     matrices = (input_weight(model), OUTPUT_WEIGHT)
@@ -130,14 +131,16 @@ def _settle_tie(
     input_name: str, edits: dict[str, Edit], places: dict[str, Place], stored: dict[str, Stored], is_peft: bool
 ) -> bool:
     """Says whether the input and output matrices stay equal. If not, the output gets a tensor of its own."""
-    embedding, output = edits.get(input_name, Edit()), edits.pop(OUTPUT_WEIGHT, Edit())
+    embedding = edits.get(input_name, Edit())
+    output = edits.pop(OUTPUT_WEIGHT, Edit())
     output.token_rows = output.token_rows or embedding.token_rows
     if not is_peft:  # PEFT trains a copy of a module, which breaks the tie; plain training keeps it
         output.whole = output.whole or embedding.whole
     stays_tied = embedding.equals(output)
     names = {place.parameter: name for name, place in places.items()}
     if not stays_tied and OUTPUT_WEIGHT not in names and input_name in names:
-        stored[OUTPUT_WEIGHT], places[OUTPUT_WEIGHT] = stored[names[input_name]], Place(OUTPUT_WEIGHT)
+        stored[OUTPUT_WEIGHT] = stored[names[input_name]]
+        places[OUTPUT_WEIGHT] = Place(OUTPUT_WEIGHT)
     if not stays_tied or OUTPUT_WEIGHT in names:
         edits[OUTPUT_WEIGHT] = output
     return stays_tied

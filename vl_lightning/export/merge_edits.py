@@ -48,7 +48,8 @@ class Edit:
         if self.factors is not None:
             left, right = self.factors
             if place.expert is not None:
-                left, right = left[place.expert], right[place.expert]
+                left = left[place.expert]
+                right = right[place.expert]
             update = left[span].float() @ (right[span] if right.ndim == 3 else right).float()
             block = block.float() + update.view(block.shape)
         if self.magnitude is not None:
@@ -65,7 +66,8 @@ class Edit:
             return False
         if not all(torch.equal(row, other.token_rows[token]) for token, row in self.token_rows.items()):
             return False
-        mine, theirs = self.whole, other.whole
+        mine = self.whole
+        theirs = other.whole
         if mine is None or theirs is None:
             return mine is theirs
         return mine.shape == theirs.shape and all(torch.equal(mine.read(r), theirs.read(r)) for r in mine.blocks())
@@ -120,20 +122,24 @@ def _add_lora(
     parameter = targeted[-1 - depth] if depth < len(targeted) else f"{layer}.weight"
     _require_fit(f"{layer}.lora_*", parameter in shapes)
     shape = shapes[parameter]
-    magnitude, bias = tensors.pop("magnitude_vector", None), tensors.pop("B.bias", None)
+    magnitude = tensors.pop("magnitude_vector", None)
+    bias = tensors.pop("B.bias", None)
 
     if tensors.keys() == {"embedding_A", "embedding_B"}:
         require(magnitude is None, f"DoRA on the embedding {layer} cannot be merged. Export it without --merge.")
-        left, right = tensors["embedding_A"].mT, tensors["embedding_B"].mT
+        left = tensors["embedding_A"].mT
+        right = tensors["embedding_B"].mT
     else:
         require(tensors.keys() == {"A.weight", "B.weight"}, f"The adapter is damaged: {layer} lacks lora_A or lora_B.")
-        left, right = tensors["B.weight"].flatten(1), tensors["A.weight"].flatten(1)
+        left = tensors["B.weight"].flatten(1)
+        right = tensors["A.weight"].flatten(1)
     fused = bool(targeted) and len(shape) == 3
     experts, matrix = (shape[0], shape[1:]) if fused else (1, (shape[0], math.prod(shape[1:])))
     rank = len(right) // experts
     _require_fit(f"{layer}.lora_*", (*left.shape, *right.shape) == (matrix[0], *[rank * experts] * 2, matrix[1]))
     if fused:  # B is (rows, r, experts) and A is (experts, r, columns), both flattened
-        left, right = left.view(-1, rank, experts).permute(2, 0, 1), right.view(experts, rank, -1)
+        left = left.view(-1, rank, experts).permute(2, 0, 1)
+        right = right.view(experts, rank, -1)
 
     require("lora_alpha" in config, f"The adapter holds {layer}.lora_*, but no adapter_config.json with lora_alpha.")
     alphas = config.get("alpha_pattern") or {}

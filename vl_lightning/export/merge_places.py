@@ -36,7 +36,8 @@ def find_places(model: PreTrainedModel, stored: dict[str, Stored]) -> dict[str, 
     for name in sorted(stored, key=dot_natural_key):
         parameter, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, loaded)
         if parameter not in loaded and name in loaded:
-            parameter, pattern = name, None
+            parameter = name
+            pattern = None
         if parameter in loaded and pattern is None:
             places[name] = Place(parameter)
         elif parameter in loaded:

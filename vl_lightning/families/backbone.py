@@ -82,7 +82,8 @@ class Backbone(ABC):
     """Linear layers with this in their names get LoRA only when the user names them."""
 
     def __init__(self, model: PreTrainedModel, language_name: str) -> None:
-        self.model, self.language = model, model.get_submodule(language_name)
+        self.model = model
+        self.language = model.get_submodule(language_name)
         self.input_matrix = f"{language_name}.embed_tokens"
 
     @abstractmethod

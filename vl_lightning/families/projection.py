@@ -20,10 +20,13 @@ def project(x: Tensor, layers: Sequence[Any], seed: Tensor) -> list[Tensor]:
     matrices = [_own(layer.lora_A).weight.to(x.dtype) for layer in layers]
     if all(item is x for item in inputs):  # one matmul serves all A matrices, and `_Adapted` gives x their gradient
         joined = torch.cat(matrices)
-        low, shared = F.linear(x.detach(), joined), joined.detach()
+        low = F.linear(x.detach(), joined)
+        shared = joined.detach()
     else:
-        low, shared = torch.cat([F.linear(*pair) for pair in zip(inputs, matrices, strict=True)], dim=1), None
-    bases, ups = [layer.base_layer for layer in layers], [_scaled_b(layer).to(x.dtype) for layer in layers]
+        low = torch.cat([F.linear(*pair) for pair in zip(inputs, matrices, strict=True)], dim=1)
+        shared = None
+    bases = [layer.base_layer for layer in layers]
+    ups = [_scaled_b(layer).to(x.dtype) for layer in layers]
     outputs = _Adapted.apply(x, low, shared, *(base.weight.to(x.dtype) for base in bases), *ups)
     pairs = zip(outputs, bases, strict=True)
     return [output if base.bias is None else output + base.bias.to(x.dtype) for output, base in pairs]
@@ -47,7 +50,8 @@ class _Adapted(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, low: Tensor, shared: Tensor | None, *matrices: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(low, shared, *matrices)
-        weights, ups = matrices[: len(matrices) // 2], matrices[len(matrices) // 2 :]
+        weights = matrices[: len(matrices) // 2]
+        ups = matrices[len(matrices) // 2 :]
         each = zip(low.split([up.shape[1] for up in ups], dim=1), ups, weights, strict=True)
         return tuple(sum_of_products([own, x], [up.T, weight.T]) for own, up, weight in each)
 
@@ -79,7 +83,9 @@ def _is_plain(layer: Any) -> bool:
 def _alone(layer: Any, x: Tensor, seed: Tensor) -> Tensor:
     if not hasattr(layer, "lora_A"):
         return layer(x)
-    base, a, b = layer.base_layer, _own(layer.lora_A).weight, _scaled_b(layer)
+    base = layer.base_layer
+    a = _own(layer.lora_A).weight
+    b = _scaled_b(layer)
     dropped = _dropped(x, _own(layer.lora_dropout), seed)
     update = F.linear(F.linear(dropped, a), b)
     if not layer.lora_variant:
@@ -92,7 +98,8 @@ def _alone(layer: Any, x: Tensor, seed: Tensor) -> Tensor:
 
 
 def _scaled_b(layer: Any) -> Tensor:
-    b, scale = _own(layer.lora_B).weight, _own(layer.scaling)
+    b = _own(layer.lora_B).weight
+    scale = _own(layer.scaling)
     return b if scale == 1 else b * scale  # Inductor fails on an input times 1, or plus 0, that is to be recomputed
 
 

@@ -33,13 +33,16 @@ def _before_attention(layer: Any, seed: Tensor, hidden: Tensor, cos: Tensor, sin
     attention = layer.self_attn
     projections = [attention.q_proj, attention.k_proj, attention.v_proj]
     query, key, value = project(stock(layer.input_layernorm, hidden), projections, seed)
-    size, gate = attention.head_dim, []
+    size = attention.head_dim
+    gate = []
     if query.shape[1] > attention.o_proj.in_features:  # the second half of each head gates its output
         query, gates = query.unflatten(1, (-1, 2 * size)).chunk(2, dim=-1)
-        query, gate = query.flatten(1), [gates.flatten(1)]
+        query = query.flatten(1)
+        gate = [gates.flatten(1)]
     query, key, value = (item.unflatten(1, (-1, size)) for item in (query, key, value))
     if hasattr(attention, "q_norm"):
-        query, key = stock(attention.q_norm, query), stock(attention.k_norm, key)
+        query = stock(attention.q_norm, query)
+        key = stock(attention.k_norm, key)
     return [rotate(query, cos, sin).to(value.dtype), rotate(key, cos, sin).to(value.dtype), value, *gate]
 
 
@@ -72,7 +75,8 @@ def mlp(module: Any, x: Tensor, seed: Tensor) -> Tensor:
 def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """(L, heads, size) and (L, rotated size)."""
     half = cos.shape[-1] // 2
-    turned, rest = states[..., : 2 * half], states[..., 2 * half :]
+    turned = states[..., : 2 * half]
+    rest = states[..., 2 * half :]
     swapped = turned.unflatten(-1, (2, half)).flip(-2).flatten(-2)
     sign = torch.where(torch.arange(2 * half, device=sin.device) < half, -1, 1)
     turned = turned * cos[:, None] + swapped * (sin * sign)[:, None]

@@ -137,5 +137,6 @@ class Classification(Head):
     def score(self, prediction: Any, target: Any) -> dict[str, float]:
         if not self.multi_label:
             return {"accuracy": float(prediction == target)}
-        shared, total = len(set(prediction) & set(target)), len(prediction) + len(target)
+        shared = len(set(prediction) & set(target))
+        total = len(prediction) + len(target)
         return {"accuracy": float(2 * shared == total), "f1": 2 * shared / total if total else 1.0}

@@ -73,8 +73,13 @@ class TemporalGrounding(Head):
             (min(self.term_weights) >= 0, "a focal_weight, boundary_weight and contrastive_weight of 0 or more"),
         ]:
             require(holds, f"model.heads: TemporalGrounding needs {rule}.")
-        self.width, self.layers, self.attention_heads, self.dropout = width, layers, attention_heads, dropout
-        self.strides, self.nms_iou, self.max_spans = sorted(set(strides)), nms_iou, max_spans
+        self.width = width
+        self.layers = layers
+        self.attention_heads = attention_heads
+        self.dropout = dropout
+        self.strides = sorted(set(strides))
+        self.nms_iou = nms_iou
+        self.max_spans = max_spans
 
     def build(self, hidden_size: int) -> None:
         self.network = GroundingNetwork(

@@ -44,13 +44,15 @@ class GroundingNetwork(nn.Module):
     def forward(self, query: Tensor, frames: Tensor, real: Tensor) -> Outputs:
         """query: (rows, hidden). frames: (rows, steps, hidden). real: (rows, steps), false on padding."""
         dtype = next(self.parameters()).dtype
-        query, frames = self.query_in(query.to(dtype)), self.frames_in(frames.to(dtype))
+        query = self.query_in(query.to(dtype))
+        frames = self.frames_in(frames.to(dtype))
         tokens = torch.cat([query[:, None], frames + _positions(frames)], 1)
         visible = F.pad(real, (1, 0), value=True)[:, None, None]
         for block in self.blocks:
             tokens = block(tokens, visible)
         tokens = self.norm(tokens)
-        query, frames = tokens[:, :1], tokens[:, 1:]
+        query = tokens[:, :1]
+        frames = tokens[:, 1:]
         points = torch.cat(
             [level(*_pool(frames, real, stride)) for level, stride in zip(self.levels, self.strides, strict=True)], 1
         )

@@ -29,7 +29,9 @@ class Pyramid:
     """The points of one clip, in a batch that is padded to `padded` steps."""
 
     def __init__(self, times: Sequence[float], interval: Sequence[float], strides: Sequence[int], padded: int) -> None:
-        self.steps, self.padded, self.strides = len(times), padded, strides
+        self.steps = len(times)
+        self.padded = padded
+        self.strides = strides
         halfway = np.add(times[:-1], times[1:]) / 2
         self.edges = np.maximum.accumulate(np.clip([interval[0], *halfway, interval[1]], interval[0], interval[1]))
         starts = np.concatenate([np.arange(0, padded, stride) for stride in strides])
@@ -39,12 +41,15 @@ class Pyramid:
 
     def targets(self, spans: Sequence[Sequence[float]]) -> Targets:
         """Spans are cut to the part of the video that was sampled."""
-        positive, offsets = np.zeros(len(self.centre)), np.zeros((len(self.centre), 2))
-        frames, inside = np.arange(self.padded) + 0.5, np.zeros(self.padded, dtype=bool)
+        positive = np.zeros(len(self.centre))
+        offsets = np.zeros((len(self.centre), 2))
+        frames = np.arange(self.padded) + 0.5
+        inside = np.zeros(self.padded, dtype=bool)
         seen = [span for span in spans if span[1] >= self.edges[0] and span[0] <= self.edges[-1]]
         in_steps = [np.interp(span, self.edges, range(self.steps + 1)) for span in seen]
         for start, end in sorted(in_steps, key=lambda span: span[0] - span[1]):  # A shared point goes to the shorter.
-            length, distance = end - start, np.abs(self.centre - (start + end) / 2)
+            length = end - start
+            distance = np.abs(self.centre - (start + end) / 2)
             # A level takes spans of 1.5 to 6 strides; the finest also shorter ones, and the coarsest longer ones.
             fitting = np.clip(length, 1.5 * self.strides[0], 6 * self.strides[-1])
             suits = self.real & (1.5 * self.stride <= fitting) & (fitting <= 6 * self.stride)

@@ -27,7 +27,8 @@ class Regression(Head):
     def __init__(self, field: str = "target", size: int = 1, weight: float = 1.0) -> None:
         super().__init__(weight)
         require(size >= 1, f"model.heads: Regression's size is {size}; it must be 1 or more.")
-        self.field, self.size = field, size
+        self.field = field
+        self.size = size
 
     def build(self, hidden_size: int) -> None:
         self.output = nn.Linear(hidden_size, self.size)

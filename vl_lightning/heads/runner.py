@@ -21,7 +21,8 @@ class Heads(nn.ModuleDict):
         # Every parameter gets a gradient on every rank. Made first, this term is the last to run in backward,
         # so the gradients also arrive in one order, which ZeRO relies on.
         nothing = 0 * sum(tensor.flatten()[:1].float().sum() for tensor in (hidden, *self.parameters()))
-        losses, predictions = [], {}
+        losses = []
+        predictions = {}
         for name, head in self.items():
             assert isinstance(head, Head)
             states = [_states(head, hidden, row) for row in rows]
@@ -54,7 +55,9 @@ def _states(head: Head, hidden: Tensor, row: PackedRow) -> RowStates:
         hidden[row.end], {token: hidden[row.tokens[token]] for token in head.tokens if token in row.tokens}
     )
     if head.uses_frames and row.frames is not None:
-        states.frames, states.times, states.interval = hidden[row.frames].mean(dim=1), row.times, row.interval
+        states.frames = hidden[row.frames].mean(dim=1)
+        states.times = row.times
+        states.interval = row.interval
     return states
 
 

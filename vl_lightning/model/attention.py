@@ -53,7 +53,8 @@ def _attention(
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **kwargs)
     # The norms and rotation before this point may have promoted queries and keys to fp32.
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    scale, dropout = kwargs["scaling"], kwargs.get("dropout", 0.0)
+    scale = kwargs["scaling"]
+    dropout = kwargs.get("dropout", 0.0)
     if "token_pass" in kwargs:
         return kwargs["token_pass"].attend(module.layer_idx, query, key, value, scale)[None], None
     pack_pass: PackPass = kwargs["pack_pass"]
@@ -67,7 +68,8 @@ def packed_attention(
 ) -> Tensor:
     """(L, heads, size) each -> (L, heads, size). Keys and values may have fewer heads."""
     if visibility.has_shared:
-        key, value = key.index_select(0, visibility.visible), value.index_select(0, visibility.visible)
+        key = key.index_select(0, visibility.visible)
+        value = value.index_select(0, visibility.visible)
     own = [segment.length for segment in visibility.segments]
     rows = visibility.row_lengths
     if has_varlen_kernel(query) and not dropout:

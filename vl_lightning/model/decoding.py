@@ -52,8 +52,10 @@ class _Forest:
     """
 
     def __init__(self, trees: list[_Tree], copies: int, steps: int, device: torch.device) -> None:
-        self.device, self.layers = device, dict[int, Tensor]()
-        self.start, slots = max(tree.length for tree in trees), copies * max(len(tree.rows) for tree in trees)
+        self.device = device
+        self.layers = dict[int, Tensor]()
+        self.start = max(tree.length for tree in trees)
+        slots = copies * max(len(tree.rows) for tree in trees)
         self.columns = upload(np.stack([tree.start + np.arange(self.start) % tree.length for tree in trees]), device)
         self.samples = np.full((len(trees), slots), -1)
         """Each slot's place in the batch, or -1."""
@@ -65,7 +67,8 @@ class _Forest:
             self.samples[place, :count] = copies * tree.first_row + np.arange(count)
             for number, row in enumerate(tree.rows):
                 sees[place, number * copies : (number + 1) * copies, row] = True
-        self.sees, self.mask = upload(sees, device), torch.empty(0)
+        self.sees = upload(sees, device)
+        self.mask = torch.empty(0)
         self.renumber(np.arange(self.samples.max() + 1))
 
     def store(self, layer: int, keys_and_values: Tensor) -> None:
@@ -80,15 +83,19 @@ class _Forest:
         live = np.flatnonzero((self.samples >= 0).any(axis=1))
         if len(live) <= len(self.samples) // 2:  # rarely, as it copies all keys and values
             kept = upload(live, self.device)
-            self.samples, self.sees, self.mask = self.samples[live], self.sees[kept], torch.empty(0)
+            self.samples = self.samples[live]
+            self.sees = self.sees[kept]
+            self.mask = torch.empty(0)
             for layer, lines in self.layers.items():
                 self.layers[layer] = lines[:, kept]
         self.picks = upload(self.samples.clip(min=0), self.device)  # an empty slot repeats a sample, unseen
 
     def attend(self, layer: int, step: int, query: Tensor, key_and_value: Tensor, scale: float) -> Tensor:
         """(samples, heads, size) and (2, samples, key heads, size) -> (trees x slots, heads, size)."""
-        lines, slots = self.layers[layer], self.samples.shape[1]
-        stop, key_heads = self.start + (step + 1) * slots, key_and_value.shape[2]
+        lines = self.layers[layer]
+        slots = self.samples.shape[1]
+        stop = self.start + (step + 1) * slots
+        key_heads = key_and_value.shape[2]
         lines[:, :, :, stop - slots : stop] = key_and_value[:, self.picks].transpose(2, 3)
         # The heads that share a key head become further queries of it: (trees, key heads, slots x sharers, size).
         queries = query[self.picks].unflatten(2, (key_heads, -1)).transpose(1, 2).flatten(2, 3)
@@ -104,8 +111,12 @@ class PackedDecoder:
     """One pass over each pack of prompts, and then one for each token of all samples."""
 
     def __init__(self, backbone: Backbone, prompts: Sequence[Prompts], copies: int, steps: int) -> None:
-        self._backbone, self._step, self._device = backbone, 0, prompts[0].embeddings.device
-        kept, hidden, positions = [Kept() for _ in prompts], [], []
+        self._backbone = backbone
+        self._step = 0
+        self._device = prompts[0].embeddings.device
+        kept = [Kept() for _ in prompts]
+        hidden = []
+        positions = []
         for (pack, embeddings, deeper), own in zip(prompts, kept, strict=True):
             ends = pack.visibility.own_bounds[1:] - 1
             states = backbone.hidden(embeddings, pack.positions, pack_pass=PackPass(pack, deeper, own, is_pruned=True))
@@ -115,7 +126,8 @@ class PackedDecoder:
         def for_each_sample(of_packs: Sequence[Tensor], dim: int = 0) -> Tensor:
             return torch.cat(list(of_packs), dim).repeat_interleave(copies, dim)
 
-        self.hidden, self._positions = for_each_sample(hidden), for_each_sample(positions, dim=1)
+        self.hidden = for_each_sample(hidden)
+        self._positions = for_each_sample(positions, dim=1)
         self.states = {
             layer: tuple(map(for_each_sample, zip(*(own.states.pop(layer) for own in kept), strict=True)))
             for layer in list(kept[0].states)
@@ -139,9 +151,11 @@ class PackedDecoder:
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, self._slots)
 
     def keep(self, places: np.ndarray) -> None:
-        renumbered, kept = np.full(len(self.hidden), -1), upload(places, self._device)
+        renumbered = np.full(len(self.hidden), -1)
+        kept = upload(places, self._device)
         renumbered[places] = np.arange(len(places))
-        self.hidden, self._positions = self.hidden[kept], self._positions[:, kept]
+        self.hidden = self.hidden[kept]
+        self._positions = self._positions[:, kept]
         self.states = {layer: tuple(item[kept] for item in own) for layer, own in self.states.items()}
         for forest in self._forests:
             forest.renumber(renumbered)
@@ -155,14 +169,18 @@ class PackedDecoder:
 
 def _by_size(prompts: Sequence[Prompts]) -> list[list[_Tree]]:
     """Padding less than doubles a tree's tokens."""
-    alike, tokens, rows = defaultdict(list), 0, 0
+    alike = defaultdict(list)
+    tokens = 0
+    rows = 0
     for pack, _, _ in prompts:
         seen = pack.visibility.rows()
         for members in pack.visibility.trees():
-            start, stop = int(seen[members[0]][0]), int(seen[members[-1]][-1]) + 1
+            start = int(seen[members[0]][0])
+            stop = int(seen[members[-1]][-1]) + 1
             tree = _Tree(tokens + start, stop - start, rows + members.start, [seen[row] - start for row in members])
             alike[max(tree.length, 64).bit_length(), len(members).bit_length()].append(tree)
-        tokens, rows = tokens + len(pack.input_ids), rows + len(seen)
+        tokens = tokens + len(pack.input_ids)
+        rows = rows + len(seen)
     return list(alike.values())
 
 
@@ -173,22 +191,28 @@ class PaddedDecoder:
 
     def __init__(self, backbone: Backbone, prompts: Sequence[Prompts], copies: int, steps: int) -> None:
         [(pack, embeddings, _)] = prompts
-        rows, self._device = pack.visibility.rows(), embeddings.device
+        rows = pack.visibility.rows()
+        self._device = embeddings.device
         longest = max(map(len, rows))
         tokens = np.stack([np.pad(row, (longest - len(row), 0), constant_values=-1) for row in rows])
-        places, self._mask = upload(tokens.clip(min=0), self._device), upload(tokens >= 0, self._device).long()
-        self._backbone, self._cache = backbone, DynamicCache(config=backbone.language.config)
+        places = upload(tokens.clip(min=0), self._device)
+        self._mask = upload(tokens >= 0, self._device).long()
+        self._backbone = backbone
+        self._cache = DynamicCache(config=backbone.language.config)
         self._positions = pack.positions[:, places]
         self._run(embeddings[0][places], pack.input_ids[places])
         self.keep(np.arange(len(rows)).repeat(copies))
 
     def step(self, ids: Tensor) -> None:
-        self._positions, self._mask = self._positions[..., -1:] + 1, F.pad(self._mask, (0, 1), value=1)
+        self._positions = self._positions[..., -1:] + 1
+        self._mask = F.pad(self._mask, (0, 1), value=1)
         self._run(self._backbone.language.embed_tokens(ids[:, None]), ids[:, None])
 
     def keep(self, places: np.ndarray) -> None:
         kept = upload(places, self._device)
-        self.hidden, self._positions, self._mask = self.hidden[kept], self._positions[:, kept], self._mask[kept]
+        self.hidden = self.hidden[kept]
+        self._positions = self._positions[:, kept]
+        self._mask = self._mask[kept]
         self._cache.reorder_cache(kept)
 
     def _run(self, embeddings: Tensor, ids: Tensor) -> None:

@@ -33,7 +33,8 @@ class Fusion:
         staged = self._stages.get(block)
         if staged is None:
             return None
-        hidden, kind = args[0], (*self._kinds[block], torch.is_grad_enabled())
+        hidden = args[0]
+        kind = (*self._kinds[block], torch.is_grad_enabled())
         seed = torch.randint(1 << 31, (hidden.shape[:-1].numel(),), device=hidden.device)
         if kind not in self.verdicts:
             try:
@@ -90,7 +91,8 @@ def _compare(
 ) -> float:
     """Two pairs, as the eager block would draw other dropout masks: it and the stages, and those and their graphs."""
     plain, fused = (partial(_run, staged, fuse, block, seed, kwargs) for fuse in (lambda stage: stage, compiled))
-    device, dropouts = seed.device, [module for module in block.modules() if isinstance(module, nn.Dropout)]
+    device = seed.device
+    dropouts = [module for module in block.modules() if isinstance(module, nn.Dropout)]
     with torch.random.fork_rng([device] if device.type == "cuda" else []), _with_lora_at_work(block):
         errors = [_error(block, fused, plain, args)]
         try:
@@ -108,7 +110,8 @@ def _compare(
 
 def _error(block: nn.Module, actual: Callable[..., Tensor], expected: Callable[..., Tensor], args: Any) -> float:
     """The largest relative difference in the block's update, its input's gradient and its parameters' gradient."""
-    direction, results = torch.randn_like(args[0]), []
+    direction = torch.randn_like(args[0])
+    results = []
     trained = [item for item in block.parameters() if item.requires_grad]
     for function in (actual, expected):
         hidden = args[0].detach().requires_grad_(torch.is_grad_enabled())

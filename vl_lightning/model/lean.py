@@ -54,8 +54,11 @@ def _lora(layer: LoraLinear, forward: Callable[..., Tensor], x: Tensor) -> Tenso
         return forward(x)
     [name] = layer.active_adapters
     function, inputs = getattr(x, "formula", (None, (x,)))
-    weight, a, b = layer.base_layer.weight, layer.lora_A[name].weight, layer.lora_B[name].weight
-    dtype, scale = compute_dtype(weight), layer.scaling[name]
+    weight = layer.base_layer.weight
+    a = layer.lora_A[name].weight
+    b = layer.lora_B[name].weight
+    dtype = compute_dtype(weight)
+    scale = layer.scaling[name]
     with torch.no_grad():
         flat = x.reshape(-1, x.shape[-1]).to(dtype)
         low = flat @ a.to(dtype).T  # (tokens, r)
@@ -79,7 +82,9 @@ class _LoraLinear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor, low: Tensor, scale: float, *formula: Any
     ) -> Tensor:
-        ctx.scale, ctx.recompute, ctx.shape = scale, formula[0], x.shape
+        ctx.scale = scale
+        ctx.recompute = formula[0]
+        ctx.shape = x.shape
         ctx.save_for_backward(weight, a, b, low, *formula[1:])
         return low.new_empty(*x.shape[:-1], len(weight))
 
@@ -100,7 +105,8 @@ class _LoraLinear(torch.autograd.Function):
 
 
 def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
-    gate, up = mlp.gate_proj(x), mlp.up_proj(x)
+    gate = mlp.gate_proj(x)
+    up = mlp.up_proj(x)
     return mlp.down_proj(_with_formula(_SwiGLU.apply(gate, up), _swiglu, gate, up))
 
 
@@ -119,7 +125,8 @@ class _SwiGLU(torch.autograd.Function):
         gate, up = ctx.saved_tensors
         # A block's memory peaks here. Nothing reads the inputs again, so their gradients overwrite them.
         if torch._C._autograd._get_current_graph_task_keep_graph():
-            gate, up = gate.clone(), up.clone()
+            gate = gate.clone()
+            up = up.clone()
         grad_gate = torch.ops.aten.silu_backward.grad_input(up.mul_(grad), gate, grad_input=up)
         return grad_gate, F.silu(gate, inplace=True).mul_(grad)
 

@@ -52,7 +52,8 @@ class Activations:
 
 
 def activations(backbone: Backbone, tokens: int, patches: int, value_bytes: int, quantized: bool) -> Activations:
-    config, layers = backbone.model.config.text_config, list(backbone.language.layers)
+    config = backbone.model.config.text_config
+    layers = list(backbone.language.layers)
     tower_trains = any(item.requires_grad and part == "vision" for item, part in backbone.parameter_parts().items())
     lengths = dict.fromkeys(backbone.tower_blocks, patches) | dict.fromkeys(layers, tokens)
     costs = {block: kept_bytes(backbone, block, length, value_bytes, quantized) for block, length in lengths.items()}
@@ -64,7 +65,8 @@ def activations(backbone: Backbone, tokens: int, patches: int, value_bytes: int,
 
 def kept_bytes(backbone: Backbone, block: Any, tokens: int, value_bytes: int, quantized: bool = False) -> int:
     """What one block keeps for backward."""
-    linears, in_tower = _linears(block), block in backbone.tower_blocks
+    linears = _linears(block)
+    in_tower = block in backbone.tower_blocks
     width = linears[0].in_features if in_tower else backbone.language.config.hidden_size
     norms = [module for module in block.modules() if "Norm" in type(module).__name__]
     is_lean = not in_tower and not any(norm.weight.requires_grad for norm in norms)
@@ -78,7 +80,8 @@ def kept_bytes(backbone: Backbone, block: Any, tokens: int, value_bytes: int, qu
     per_token += backbone.kept_bytes(block, value_bytes)
     fixed = 0
     for layer in linears:
-        ins, outs = layer.in_features, layer.out_features
+        ins = layer.in_features
+        outs = layer.out_features
         if hasattr(layer, "lora_A"):
             rank = sum(layer.r.values())
             per_token += value_bytes * rank

@@ -19,9 +19,12 @@ class Tower:
     """With `sharded` weights, every rank must call the tower for every pack, whatever its own pack holds."""
 
     def __init__(self, backbone: Backbone, frontend: Frontend, sharded: bool) -> None:
-        self.backbone, self.frontend, self.sharded = backbone, frontend, sharded
+        self.backbone = backbone
+        self.frontend = frontend
+        self.sharded = sharded
         trained = {part for parameter, part in backbone.parameter_parts().items() if parameter.requires_grad}
-        self.is_frozen, self.mergers_train = "vision" not in trained, "merger" in trained
+        self.is_frozen = "vision" not in trained
+        self.mergers_train = "merger" in trained
         self._in_fp32 = False
 
     def use_fp32(self) -> None:
@@ -38,7 +41,8 @@ class Tower:
         features = {item.key: item.features for item in pack.media if item.features is not None}
         decoded = [item for item in pack.media if item.features is None]
         sizes = [math.prod(item.grid) for item in decoded]
-        missing, pixels = [], []
+        missing = []
+        pixels = []
         for item, patches in zip(decoded, () if pack.pixels is None else pack.pixels.split(sizes), strict=True):
             found = cache.get(item.key) if cache else None  # workers run ahead, so a miss there may be a hit by now
             if found is None:
@@ -49,7 +53,8 @@ class Tower:
         blank = []
         if missing:
             fresh = self._run(normalize(torch.cat(pixels), pack.pixel_stats), [item.grid for item in missing], merged)
-            keys, tokens = [item.key for item in missing], [item.tokens for item in missing]
+            keys = [item.key for item in missing]
+            tokens = [item.tokens for item in missing]
             features |= zip(keys, fresh.split(tokens, dim=1), strict=True)
             if cache and not cache.is_full:
                 for key, stored in zip(keys, fresh.cpu().split(tokens, dim=1), strict=True):

@@ -84,7 +84,8 @@ class Bench:
             data = self.data(family)
             data.serve(self.module(family).data_needs(is_fit=True))
             samples = [data.dataset("train").sample(number) for number in range(len(data.dataset("train")))]
-            model, labels = self.stock(family, precision), sum(sample.label_count for sample in samples)
+            model = self.stock(family, precision)
+            labels = sum(sample.label_count for sample in samples)
             for sample in samples:
                 logits = self.stock_logits(model, family, precision, sample, sample.input_ids)
                 wanted = torch.from_numpy(sample.labels[1:]).to(self.device)
@@ -119,7 +120,8 @@ class Bench:
 
 
 def _write_rows(folder: Path, with_video: bool) -> None:
-    random, names = np.random.default_rng(0), [f"{number}.png" for number in range(4)]
+    random = np.random.default_rng(0)
+    names = [f"{number}.png" for number in range(4)]
     for name in names:
         PIL.Image.fromarray(random.integers(256, size=(128, 128, 3), dtype=np.uint8)).save(folder / name)
     rows: list[dict[str, Any]] = [

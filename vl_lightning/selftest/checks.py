@@ -18,7 +18,8 @@ from vl_lightning.selftest.bench import Bench
 from vl_lightning.training.checkpointer import Checkpointer
 from vl_lightning.training.precision import BASE_DTYPES
 
-_EXACT, _LOOSEST = 1e-3, 0.5
+_EXACT = 1e-3
+_LOOSEST = 0.5
 
 
 class Check(NamedTuple):
@@ -30,7 +31,8 @@ class Check(NamedTuple):
 
 def checks(bench: Bench, families: list[str], precisions: list[str]) -> Iterator[Check]:
     """The last of `precisions` is the one that `fit` picks here. Paths are tried one by one, so that one is blamed."""
-    usual, first = precisions[-1], families[0]
+    usual = precisions[-1]
+    first = families[0]
     for precision in precisions:
         wider = "Set trainer.precision to 32-true." if precision != "32-true" else "Try another build of torch."
         yield Check(f"attention, {precision}", partial(_attention, bench.device, BASE_DTYPES[precision]), wider)
@@ -62,7 +64,8 @@ def gradient(
     hardware: dict[str, Any] | None = None,
 ) -> tuple[float, float]:
     """One SGD step, against stock in fp32. In half precision it may be three times as far off as stock is."""
-    module, trainer = bench.module(family, **model or {}), bench.trainer(precision, **hardware or {})
+    module = bench.module(family, **model or {})
+    trainer = bench.trainer(precision, **hardware or {})
     trainer.fit(module, bench.data(family, **data or {}))
     if not trainer.is_global_zero:
         return 0.0, _EXACT
@@ -82,7 +85,8 @@ def _attention(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     visibility = Visibility(segments, torch.from_numpy(np.concatenate(rows)).to(device), own, whole)
     states = [torch.randn(360, heads, 128).to(device, dtype).requires_grad_() for heads in (4, 2, 2)]
     query, key, value = states
-    actual, alone = attention.packed_attention(query, key, value, visibility, 128**-0.5, 0.0).float(), []
+    actual = attention.packed_attention(query, key, value, visibility, 128**-0.5, 0.0).float()
+    alone = []
     for row, segment in zip(rows, segments, strict=True):
         queries, keys, values = [item[torch.from_numpy(row).to(device)].float().transpose(0, 1) for item in states]
         output = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
@@ -110,10 +114,12 @@ class _Answers(Callback):
 
 def _sampling(bench: Bench, family: str, precision: str) -> tuple[float, float]:
     """How far below stock's best logit our greedy tokens are, on average. Rounding may break a near tie."""
-    answers, module = _Answers(), bench.module(family, generation={"max_new_tokens": 12})
+    answers = _Answers()
+    module = bench.module(family, generation={"max_new_tokens": 12})
     data = bench.data(family, "predict", share_prefixes=True)
     bench.trainer(precision, [answers]).predict(module, data)
-    stock, gaps = bench.stock(family, "32-true"), []
+    stock = bench.stock(family, "32-true")
+    gaps = []
     for number, ids in answers.ids.items():
         sample = data.encoder.to_answer(data.dataset("predict").sample(number), True, data.generation)
         assert sample.prompt is not None
@@ -139,7 +145,8 @@ def _feature_cache(bench: Bench, family: str, precision: str) -> tuple[float, fl
 
 
 def _resume(bench: Bench, family: str, precision: str) -> tuple[float, float]:
-    updates, halfway = [], None
+    updates = []
+    halfway = None
     for _ in range(2):
         checkpointer = Checkpointer({"every_n_steps": 1})  # type: ignore[arg-type]
         trainer = bench.trainer(precision, [checkpointer], max_steps=2, enable_checkpointing=True)

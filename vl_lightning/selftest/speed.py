@@ -17,12 +17,16 @@ from vl_lightning.options import Synthetic
 from vl_lightning.selftest.bench import Bench
 from vl_lightning.training.precision import BASE_DTYPES
 
-_ROWS, _WARM_UP, _TIMED = 4, 2, 4
+_ROWS = 4
+_WARM_UP = 2
+_TIMED = 4
 
 
 class _Clock(Callback):
     def __init__(self, device: torch.device, tokens_in_a_step: int) -> None:
-        self._device, self._tokens, self._times = device, tokens_in_a_step, list[float]()
+        self._device = device
+        self._tokens = tokens_in_a_step
+        self._times = list[float]()
         gc.collect()
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
@@ -39,14 +43,17 @@ class _Clock(Callback):
 
 def race(bench: Bench, precision: str, at_2b: bool) -> dict[str, Any]:
     """LoRA of rank 16, uncompiled, with nothing to share. Stock takes a step's rows as one batch."""
-    base, length = make_model(bench.folder / "race", width=256), 1024 if at_2b else 256
+    base = make_model(bench.folder / "race", width=256)
+    length = 1024 if at_2b else 256
     rows = Synthetic(_ROWS * (_WARM_UP + _TIMED), length, (1, 32, 32) if at_2b else (1, 16, 16))
     shape = {"config_overrides": SHAPE_2B if at_2b else {}, "random_weights": True}
     module = VLModule(str(base), compile=False, activation_checkpointing=False, **shape)  # type: ignore[arg-type]
     data = VLDataModule("synthetic", global_batch_size=_ROWS, synthetic=rows, cache_dir=str(bench.folder / "cache"))
     clock = _Clock(bench.device, _ROWS * length)
     bench.trainer(precision, [clock], max_steps=_WARM_UP + _TIMED).fit(module, data)
-    ours, tuning, dataset = clock.figures(), module.tuning, data.dataset("train")
+    ours = clock.figures()
+    tuning = module.tuning
+    dataset = data.dataset("train")
 
     clock = _Clock(bench.device, _ROWS * length)
     with bench.device:

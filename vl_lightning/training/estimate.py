@@ -95,7 +95,8 @@ def estimate(
     """`stage` is ZeRO's: 0 shards nothing, 1 and 2 the optimizer, 3 the weights too, as FSDP does."""
     model = skeleton(tuning.spec, dtype)
     tuning.targets.apply(model)
-    backbone, size = tuning.spec.family.backbone(model), dtype.itemsize
+    backbone = tuning.spec.family.backbone(model)
+    size = dtype.itemsize
     frozen, trained = (memory.count_values(model, trained) for trained in (False, True))
     weights: float = size * frozen + (size if stage else 4) * trained
     if kind := tuning.quantization or tuning.spec.stored_quantization:

@@ -24,7 +24,8 @@ def coming_checkpoint(trainer: Trainer) -> Path | None:
 
 def is_validation_due(trainer: Trainer) -> bool:
     """Lightning's ModelCheckpoint saves by steps before it has validated that step."""
-    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
+    loop = trainer.fit_loop.epoch_loop
+    fetcher = trainer.fit_loop._data_fetcher
     packs = loop.batch_progress.total
     is_in_a_step = packs.completed < packs.processed  # type: ignore[attr-defined]
     return fetcher is not None and is_in_a_step and loop._should_check_val_fx(fetcher)
@@ -33,7 +34,8 @@ def is_validation_due(trainer: Trainer) -> bool:
 def loop_state(trainer: Trainer, step: int, steps_per_epoch: int) -> dict[str, Any]:
     """Lightning's counters after `step` steps. They count packs, so they are made anew for the present accumulation."""
     epoch, done = divmod(step, steps_per_epoch)
-    state, packs = trainer.fit_loop.state_dict(), trainer.accumulate_grad_batches
+    state = trainer.fit_loop.state_dict()
+    packs = trainer.accumulate_grad_batches
 
     def fill(progress: dict[str, Any], total: int, current: int) -> None:
         progress["total"] = dict.fromkeys(progress["total"], total)

@@ -22,7 +22,8 @@ _OUTPUT_WEIGHT = f"{PEFT_PREFIX}{OUTPUT_MATRIX}.weight"
 
 def assemble(model: PreTrainedModel, tuning: Tuning, gather: Callable[[Tensor], Tensor], **options: bool) -> Network:
     """A new token's row starts as the mean of the rows of the tokens that its text was before."""
-    targets, token_pieces = tuning.targets, tuning.token_pieces
+    targets = tuning.targets
+    token_pieces = tuning.token_pieces
     needed = max([*token_pieces, *targets.token_ids], default=0) + 1
     if needed > model.config.text_config.vocab_size:
         model.resize_token_embeddings(needed, mean_resizing=False)
@@ -90,7 +91,8 @@ def load_start(
     network: Network, tuning: Tuning, gather: Callable[[Tensor], Tensor], scatter: Callable[[Tensor, Tensor], None]
 ) -> None:
     """Loads the adapter to continue. What the tuning adds to it keeps its fresh values."""
-    values, inherited = tuning.start_tensors(), tuning.spec.inherited
+    values = tuning.start_tensors()
+    inherited = tuning.spec.inherited
 
     def is_expected(name: str) -> bool:
         if name.startswith(HEAD_PREFIX):

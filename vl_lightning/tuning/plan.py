@@ -37,7 +37,9 @@ class Tuning:
         quantization: str | None,
         trust_heads: bool,
     ) -> None:
-        self.spec, self.lora, inherited = spec, lora, spec.inherited
+        self.spec = spec
+        self.lora = lora
+        inherited = spec.inherited
         self.preprocessing = Preprocessing().over(inherited.preprocessing)
         others = {name: head for name, head in inherited.heads.items() if name not in heads}
         self.heads = saved_heads(others, trust_heads) | dict(heads)
@@ -138,7 +140,8 @@ class Tuning:
 
     def _require_same_lora(self) -> None:
         assert self.spec.adapter is not None
-        config, stored = self.spec.adapter.peft_config, self.spec.inherited.settings.get("lora")
+        config = self.spec.adapter.peft_config
+        stored = self.spec.inherited.settings.get("lora")
         if self.lora == LoRA() or not (self.lora or config):
             return
         if config and not stored:
@@ -150,7 +153,8 @@ class Tuning:
                 "rslora": "use_rslora",
             }
             stored = asdict(LoRA()) | {ours: config[theirs] for ours, theirs in keys.items() if theirs in config}
-        given, default = asdict(self.lora) if self.lora else {}, asdict(LoRA())
+        given = asdict(self.lora) if self.lora else {}
+        default = asdict(LoRA())
         differing = [key for key, value in given.items() if stored and value not in (stored.get(key), default[key])]
         require(
             self.lora and config and not differing,

@@ -40,7 +40,8 @@ class Schedule:
             "The schedule needs the run's length. Set trainer.max_epochs or trainer.max_steps, or use "
             "model.scheduler.name constant with a warm-up in steps.",
         )
-        self.options, self.total_steps = options, total_steps
+        self.options = options
+        self.total_steps = total_steps
         self.warmup = math.ceil(options.warmup)
         if 0 < options.warmup < 1:  # warm-up starts at rate 0, which must not be a run's only step
             self.warmup = min(math.ceil(options.warmup * total_steps), int(total_steps) - 1)
@@ -58,13 +59,16 @@ class Schedule:
         if self.options.name == "plateau":
             self.plateau.update(scores)
             if self.plateau.waited > self.options.patience:
-                self.cuts, self.plateau.waited = self.cuts + 1, 0
+                self.cuts = self.cuts + 1
+                self.plateau.waited = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"cuts": self.cuts, "best": self.plateau.value, "waited": self.plateau.waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.cuts, self.plateau.value, self.plateau.waited = state["cuts"], state["best"], state["waited"]
+        self.cuts = state["cuts"]
+        self.plateau.value = state["best"]
+        self.plateau.waited = state["waited"]
 
 
 class FollowsSchedule(LambdaLR):

@@ -24,9 +24,13 @@ class SwitchedAdapter:
     """PEFT holds its LoRA weights under `key`. What it trained in full is swapped into the base while it is on."""
 
     def __init__(self, network: Network, tuning: Tuning, key: str) -> None:
-        model, adapter, tensors = network.model, tuning.spec.adapter, tuning.start_tensors()
+        model = network.model
+        adapter = tuning.spec.adapter
+        tensors = tuning.start_tensors()
         trained = tuning.targets if adapter else Targets()
-        self.network, self.key, self._token_ids = network, key, trained.token_ids
+        self.network = network
+        self.key = key
+        self._token_ids = trained.token_ids
         if trained.lora:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Already found a `peft_config`")

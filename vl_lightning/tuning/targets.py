@@ -87,7 +87,8 @@ def is_tied(model: PreTrainedModel) -> bool:
 
 def _lora_arguments(model: PreTrainedModel, lora: LoRA) -> dict[str, Any]:
     backbone = backbone_of(model)
-    parts, idle = backbone.part_modules(), backbone.idle_modules()
+    parts = backbone.part_modules()
+    idle = backbone.idle_modules()
     linears = {
         part: [
             name
@@ -136,7 +137,8 @@ def _matching(patterns: list[str], names: list[str], key: str) -> set[str]:
 
 def _adapter_targets(model: PreTrainedModel, adapter: Adapter, tensors: dict[str, Tensor]) -> Targets:
     """Read from the adapter's tensors, whose names are up to date, rather than from patterns in its config."""
-    config, where = adapter.peft_config or {}, adapter.folder
+    config = adapter.peft_config or {}
+    where = adapter.folder
     embeddings = (backbone_of(model).input_matrix, OUTPUT_MATRIX)
     for key in _UNSUPPORTED:
         require(
@@ -178,5 +180,6 @@ def _adapter_targets(model: PreTrainedModel, adapter: Adapter, tensors: dict[str
         require(
             all(item == lists[0] for item in lists), f"{where} trains other input than output rows. Merge it first."
         )
-        targets.token_ids, targets.output_rows = lists[0], OUTPUT_ROWS in tensors and not is_tied(model)
+        targets.token_ids = lists[0]
+        targets.output_rows = OUTPUT_ROWS in tensors and not is_tied(model)
     return targets

@@ -18,9 +18,11 @@ class QwenBackbone(Backbone):
 
     def __init__(self, model: PreTrainedModel, plain_norms: bool, packs_attention: bool) -> None:
         super().__init__(model, "model.language_model")
-        self.tower, self.tower_blocks = model.model.visual, list(model.model.visual.blocks)
+        self.tower = model.model.visual
+        self.tower_blocks = list(model.model.visual.blocks)
         self.mergers = [self.tower.merger, *getattr(self.tower, "deepstack_merger_list", ())]
-        self.plain_norms, self.packs_attention = plain_norms, packs_attention
+        self.plain_norms = plain_norms
+        self.packs_attention = packs_attention
 
     def accept_packs(self, attention: str) -> None:
         text_attention = attention if self.packs_attention else "sdpa"
@@ -46,7 +48,8 @@ class QwenBackbone(Backbone):
         return recurrence.staged_layer if hasattr(block, "linear_attn") else stages.decoder_layer
 
     def features(self, patches: Tensor, grids: list[Grid], merged: bool) -> Tensor:
-        tower, grid = self.tower, torch.tensor(grids)
+        tower = self.tower
+        grid = torch.tensor(grids)
         options = self._geometry(grid, patches.device)
         inputs: dict[nn.Module, Tensor] = {}
         watched = [] if merged else self.mergers
@@ -64,7 +67,8 @@ class QwenBackbone(Backbone):
 
     def _geometry(self, grid: Tensor, device: torch.device) -> dict[str, Tensor]:
         """Worked out on the host, since the tower would wait for the device to read the grid."""
-        tower, merge = self.tower, self.tower.spatial_merge_size
+        tower = self.tower
+        merge = self.tower.spatial_merge_size
         on_host = {"cu_seqlens": vision_utils.get_vision_cu_seqlens(grid)}
         found = {"position_ids": vision_utils.get_vision_position_ids(grid, merge)}
         if hasattr(tower, "window_size"):

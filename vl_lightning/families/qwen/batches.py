@@ -85,7 +85,8 @@ class BatchPreset:
         pixels_name, grids_name = _KEYS[is_video]
         if batch.get(pixels_name) is None and batch.get(grids_name) is None:
             return []
-        flat, pixels = _integers(batch, grids_name).flatten().tolist(), batch.get(pixels_name)
+        flat = _integers(batch, grids_name).flatten().tolist()
+        pixels = batch.get(pixels_name)
         if len(flat) % 3 or min(flat, default=1) < 1:
             raise bad_preset(f"{grids_name} is not a list of positive (t, h, w)")
         grids = list(zip(flat[::3], flat[1::3], flat[2::3], strict=True))

@@ -43,7 +43,8 @@ def _after_picture_attention(block: Any, seed: Tensor, hidden: Tensor, attended:
 
 def add_deepstack(level: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Stock code adds these through a boolean mask, which waits for the device."""
-    hidden, pack_pass = forward(*args, **kwargs), kwargs.get("pack_pass")
+    hidden = forward(*args, **kwargs)
+    pack_pass = kwargs.get("pack_pass")
     if pack_pass is None or not pack_pass.deeper_features:
         return hidden
     features = pack_pass.deeper_features[level][None].to(hidden.dtype)
@@ -66,7 +67,8 @@ def row_by_row(forward: Callable[..., Any], *args: Any, pack_pass: PackPass | No
             return [value[:, : length + 1] for length in lengths]
         return list(value.split(lengths, dim=1))
 
-    row_args, row_kwargs = [by_row(value) for value in args], {name: by_row(value) for name, value in kwargs.items()}
+    row_args = [by_row(value) for value in args]
+    row_kwargs = {name: by_row(value) for name, value in kwargs.items()}
     outputs = []
     for row in range(len(lengths)):
         output = forward(*(values[row] for values in row_args), **{name: v[row] for name, v in row_kwargs.items()})

@@ -136,7 +136,8 @@ class _Plan:
 
 
 def _plan(visibility: Visibility, reach: int, device: torch.device) -> _Plan:
-    segments, blank = visibility.segments, sum(segment.length for segment in visibility.segments)
+    segments = visibility.segments
+    blank = sum(segment.length for segment in visibility.segments)
     padded = [np.concatenate([np.full(reach, blank), row]) for row in visibility.rows()]
     with_context = np.concatenate([row[segment.shared :] for row, segment in zip(padded, segments, strict=True)])
     own = np.arange(blank) + reach * np.repeat(np.arange(len(segments)), [segment.length for segment in segments])
@@ -146,7 +147,9 @@ def _plan(visibility: Visibility, reach: int, device: torch.device) -> _Plan:
     for number, piece in enumerate(pieces):
         alike[piece.depth, ((len(piece.tokens) - 1) // _CHUNK).bit_length()].append(number)
     places: dict[int | None, int] = {}
-    calls, sources, done = [], np.zeros(blank + 1, np.int64), 0
+    calls = []
+    sources = np.zeros(blank + 1, np.int64)
+    done = 0
     for (depth, _), members in sorted(alike.items()):
         tokens = np.full((len(members), max(len(pieces[number].tokens) for number in members)), blank)
         for line, number in zip(tokens, members, strict=True):
@@ -156,7 +159,8 @@ def _plan(visibility: Visibility, reach: int, device: torch.device) -> _Plan:
         done += tokens.size
         parents = upload(np.array([places[pieces[number].parent] for number in members]), device) if depth else None
         calls.append((upload(tokens, device), parents))
-    last_tokens, last_pieces = np.stack([row[-reach:] for row in padded]), np.array([places[leaf] for leaf in leaves])
+    last_tokens = np.stack([row[-reach:] for row in padded])
+    last_pieces = np.array([places[leaf] for leaf in leaves])
     return _Plan(
         upload(with_context, device),
         upload(own, device),
@@ -169,7 +173,8 @@ def _plan(visibility: Visibility, reach: int, device: torch.device) -> _Plan:
 
 def _pieces(visibility: Visibility) -> tuple[list[_Piece], list[int | None]]:
     """The tree of the rows' common stretches, and the piece that each row ends with."""
-    rows, shared = visibility.rows(), [segment.shared for segment in visibility.segments]
+    rows = visibility.rows()
+    shared = [segment.shared for segment in visibility.segments]
     pieces: list[_Piece] = []
     leaves: list[int | None] = [None] * len(rows)
     waiting: list[tuple[range, int, int | None]] = [(tree, 0, None) for tree in visibility.trees()]
@@ -180,7 +185,8 @@ def _pieces(visibility: Visibility) -> tuple[list[_Piece], list[int | None]]:
         if stop - start >= (1 if is_leaf else _LEAST_TRUNK):
             depth = 0 if parent is None else pieces[parent].depth + 1
             pieces.append(_Piece(rows[members[0]][start:stop], parent, depth))
-            start, parent = stop, len(pieces) - 1
+            start = stop
+            parent = len(pieces) - 1
         if is_leaf:
             leaves[members[0]] = parent
             continue

@@ -101,7 +101,8 @@ def _processor(model_type: str, chat_template: str) -> transformers.ProcessorMix
 
 
 def _text_config(model_type: str, width: int, layers: int) -> dict[str, Any]:
-    heads, is_qwen4 = width // 16, model_type.startswith("qwen4")
+    heads = width // 16
+    is_qwen4 = model_type.startswith("qwen4")
     has_experts = model_type.endswith(("_moe", "_exp"))
     rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
     config: dict[str, Any] = {

@@ -16,8 +16,10 @@ from vl_lightning.pack import Grid
 class SmolBackbone(Backbone):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model, "model.text_model")
-        self.tower, self.connector = model.model.vision_model, model.model.connector
-        self.tower_blocks, self.mergers = list(self.tower.encoder.layers), [self.connector]
+        self.tower = model.model.vision_model
+        self.connector = model.model.connector
+        self.tower_blocks = list(self.tower.encoder.layers)
+        self.mergers = [self.connector]
 
     def accept_packs(self, attention: str) -> None:
         """All tiles have one size, so the tower's own attention takes them as a batch."""
@@ -25,7 +27,9 @@ class SmolBackbone(Backbone):
 
     def features(self, patches: Tensor, grids: list[Grid], merged: bool) -> Tensor:
         """Calls the tower's parts, since its own `forward` waits for the device to learn that no tile is padded."""
-        tower, side, patch = self.tower, grids[0][1], self.tower.patch_size
+        tower = self.tower
+        side = grids[0][1]
+        patch = self.tower.patch_size
         cells = patches.view(-1, side, side, 3, patch, patch).permute(0, 3, 1, 4, 2, 5)
         tiles = cells.reshape(-1, 3, side * patch, side * patch).to(tower.embeddings.patch_embedding.weight.dtype)
         unpadded = torch.ones(len(tiles), side, side, dtype=torch.bool, device=tiles.device)
@@ -48,7 +52,8 @@ class SmolBackbone(Backbone):
 
 
 def _tower_block(fuse: Fuse, block: Any, seed: Tensor, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-    attention, patches = block.self_attn, hidden.flatten(0, 1)  # (tiles x patches, width)
+    attention = block.self_attn
+    patches = hidden.flatten(0, 1)  # (tiles x patches, width)
     states = fuse(_before_tile_attention)(block, seed, patches)
     query, key, value = (item.view(*hidden.shape[:2], attention.num_heads, -1).transpose(1, 2) for item in states)
     attended = F.scaled_dot_product_attention(query, key, value, scale=attention.scale).transpose(1, 2)

@@ -7,7 +7,9 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-_TILE, _PATCH, _SCALE = 64, 8, 4
+_TILE = 64
+_PATCH = 8
+_SCALE = 4
 _SPECIAL = ["<|im_start|>", "<global-img>", "<fake_token_around_image>", "<image>"]
 _SPECIAL += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 
@@ -17,7 +19,8 @@ def make_model(
 ) -> Path:
     """Saves a model and its processor to `folder`."""
     processor = _processor(model_type)
-    tokenizer, heads = processor.tokenizer, width // 16
+    tokenizer = processor.tokenizer
+    heads = width // 16
     shared = {"hidden_size": width, "intermediate_size": 2 * width, "initializer_range": initializer_range}
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
     text = {"model_type": "llama", "num_hidden_layers": 3, "num_attention_heads": heads, "vocab_size": len(tokenizer)}
