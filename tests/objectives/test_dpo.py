@@ -16,7 +16,7 @@ from transformers import AutoProcessor
 
 from vl_lightning import DPO, LoRA, UserError
 from vl_lightning.families.registry import FAMILIES
-from vl_lightning.training.policy import RunPolicy
+from vl_lightning.training.policy import StepPolicy
 
 slow = pytest.mark.slow
 
@@ -100,8 +100,10 @@ def test_mixed_rows_get_the_plain_computation(options, of_a_pair, models, pairs,
     ],
 )
 def test_the_reference_is_the_start_and_is_computed_once(model, models, pairs, start, tmp_path, monkeypatch):
-    calls, stock = [], RunPolicy.log_probs
-    monkeypatch.setattr(RunPolicy, "log_probs", lambda self, *a, **k: calls.append(self.step) or stock(self, *a, **k))
+    calls, stock = [], StepPolicy.scored
+    monkeypatch.setattr(
+        StepPolicy, "scored", lambda self, *a, **k: calls.append(self.is_training) or stock(self, *a, **k)
+    )
     settings = {"objective": DPO(), "optimizer": {"name": "sgd", "lr": 0.02}} | model
     fit(models() if model else start, pairs[0], tmp_path, settings, {"val": pairs[0]}, max_steps=3)
     first, second, third = history(tmp_path)
@@ -111,7 +113,7 @@ def test_the_reference_is_the_start_and_is_computed_once(model, models, pairs, s
     assert third["train/margin"] == pytest.approx(
         third["train/chosen_reward"] - third["train/rejected_reward"], rel=1e-4
     )
-    assert calls == [0, 1]  # training's, and the first validation's
+    assert calls == [True, False]  # training's, and the first validation's
 
 
 @slow

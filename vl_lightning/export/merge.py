@@ -111,10 +111,10 @@ def extended_tokenizer(spec: ModelSpec) -> Any:
     if not all((folder / TOKENIZER_CONFIG).is_file() for folder in folders):
         return None
     try:  # a stock PEFT adapter records added tokens only in the tokenizer saved beside it
-        own, base = (AutoTokenizer.from_pretrained(folder, trust_remote_code=False) for folder in folders)
+        saved, base = (AutoTokenizer.from_pretrained(folder, trust_remote_code=False) for folder in folders)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the tokenizer of {adapter.folder} or of its base: {error}") from error
-    return own if own.get_vocab().keys() - base.get_vocab().keys() else None
+    return saved if saved.get_vocab().keys() - base.get_vocab().keys() else None
 
 
 def _shards(spec: ModelSpec) -> list[Path]:

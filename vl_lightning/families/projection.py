@@ -53,7 +53,7 @@ class _Adapted(torch.autograd.Function):
         weights = matrices[: len(matrices) // 2]
         ups = matrices[len(matrices) // 2 :]
         each = zip(low.split([up.shape[1] for up in ups], dim=1), ups, weights, strict=True)
-        return tuple(sum_of_products([own, x], [up.T, weight.T]) for own, up, weight in each)
+        return tuple(sum_of_products([part, x], [up.T, weight.T]) for part, up, weight in each)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

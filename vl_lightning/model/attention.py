@@ -70,14 +70,14 @@ def packed_attention(
     if visibility.has_shared:
         key = key.index_select(0, visibility.visible)
         value = value.index_select(0, visibility.visible)
-    own = [segment.length for segment in visibility.segments]
+    unshared = [segment.length for segment in visibility.segments]
     rows = visibility.row_lengths
     if has_varlen_kernel(query) and not dropout:
         # FlashAttention aligns its causal mask at the bottom right, which is what a shared prefix needs.
-        bounds = (visibility.own_bounds, visibility.row_bounds, max(own), max(rows))
+        bounds = (visibility.own_bounds, visibility.row_bounds, max(unshared), max(rows))
         return varlen_attn(query, key, value, *bounds, scale=scale, window_size=(-1, 0), **_FEWER_KEY_HEADS)  # type: ignore[return-value]
     outputs = []
-    for states in zip(query.split(own), key.split(rows), value.split(rows), strict=True):
+    for states in zip(query.split(unshared), key.split(rows), value.split(rows), strict=True):
         outputs += _row_attention(*(state.transpose(0, 1)[None] for state in states), scale=scale, dropout_p=dropout)
     outputs = [output.squeeze(0).transpose(0, 1) for output in outputs]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -117,9 +117,11 @@ class PackedDecoder:
         kept = [Kept() for _ in prompts]
         hidden = []
         positions = []
-        for (pack, embeddings, deeper), own in zip(prompts, kept, strict=True):
+        for (pack, embeddings, deeper), of_pack in zip(prompts, kept, strict=True):
             ends = pack.visibility.own_bounds[1:] - 1
-            states = backbone.hidden(embeddings, pack.positions, pack_pass=PackPass(pack, deeper, own, is_pruned=True))
+            states = backbone.hidden(
+                embeddings, pack.positions, pack_pass=PackPass(pack, deeper, of_pack, is_pruned=True)
+            )
             hidden.append(states[0].index_select(0, ends))
             positions.append(pack.positions.index_select(1, ends))
 
@@ -129,12 +131,12 @@ class PackedDecoder:
         self.hidden = for_each_sample(hidden)
         self._positions = for_each_sample(positions, dim=1)
         self.states = {
-            layer: tuple(map(for_each_sample, zip(*(own.states.pop(layer) for own in kept), strict=True)))
+            layer: tuple(map(for_each_sample, zip(*(of_pack.states.pop(layer) for of_pack in kept), strict=True)))
             for layer in list(kept[0].states)
         }
         self._forests = [_Forest(trees, copies, steps, self._device) for trees in _by_size(prompts)]
         for layer in list(kept[0].keys_and_values):
-            joined = torch.cat([torch.stack(own.keys_and_values.pop(layer)) for own in kept], dim=1)
+            joined = torch.cat([torch.stack(of_pack.keys_and_values.pop(layer)) for of_pack in kept], dim=1)
             for forest in self._forests:
                 forest.store(layer, joined)
         self._find_slots()
@@ -156,7 +158,7 @@ class PackedDecoder:
         renumbered[places] = np.arange(len(places))
         self.hidden = self.hidden[kept]
         self._positions = self._positions[:, kept]
-        self.states = {layer: tuple(item[kept] for item in own) for layer, own in self.states.items()}
+        self.states = {layer: tuple(item[kept] for item in states) for layer, states in self.states.items()}
         for forest in self._forests:
             forest.renumber(renumbered)
         self._forests = [forest for forest in self._forests if forest.samples.size]

@@ -88,13 +88,14 @@ def kept_bytes(backbone: Backbone, block: Any, tokens: int, value_bytes: int, qu
             fixed += value_bytes * rank * (ins + outs)
             if quantized or not is_plain_lora(layer):
                 has_dropout = any(isinstance(dropout, nn.Dropout) for dropout in layer.lora_dropout.values())
-                per_token += ins * (value_bytes + 4 * has_dropout)
+                per_token += ins * (value_bytes + 4 if has_dropout else value_bytes)
                 per_token += outs * (4 + 2 * value_bytes) if layer.lora_variant else 0
             elif in_tower:
                 per_token += value_bytes * ins
         elif layer.weight.requires_grad:
             per_token += value_bytes * ins
-            fixed += value_bytes * ins * outs * (value_bytes < 4)  # autocast's copy
+            if value_bytes < 4:
+                fixed += value_bytes * ins * outs  # autocast's copy
     for module in block.modules():
         if hasattr(module, "parameter_name"):  # PEFT merges LoRA into a copy of all experts
             fixed += value_bytes * (math.prod(full_shape(module.get_param())) + count_values(module, trained=True))

@@ -57,20 +57,29 @@ class Bench:
         return VLModule(str(folder / "start"), base=str(folder / "base"), **_SGD | _ALL_OFF[0] | settings)  # type: ignore[arg-type]
 
     def data(self, family: str, split: str = "train", **settings: Any) -> VLDataModule:
-        own = {split: str(self.files(family) / "rows.jsonl"), "cache_dir": str(self.folder / "cache"), "num_workers": 0}
-        return VLDataModule(**own | _ALL_OFF[1] | settings)  # type: ignore[arg-type]
+        defaults = {
+            split: str(self.files(family) / "rows.jsonl"),
+            "cache_dir": str(self.folder / "cache"),
+            "num_workers": 0,
+        }
+        return VLDataModule(**defaults | _ALL_OFF[1] | settings)  # type: ignore[arg-type]
 
     def trainer(self, precision: str, callbacks: list[Callback] | None = None, **settings: Any) -> Trainer:
         """In a new folder, and on one device unless `settings` say otherwise."""
         self._runs += 1
-        own: dict[str, Any] = {"accelerator": self.device.type, "devices": 1, "max_steps": 1, "precision": precision}
+        defaults: dict[str, Any] = {
+            "accelerator": self.device.type,
+            "devices": 1,
+            "max_steps": 1,
+            "precision": precision,
+        }
         if "strategy" not in settings:
-            own["plugins"] = [LightningEnvironment()]
+            defaults["plugins"] = [LightningEnvironment()]
         if precision == "16-mixed" and "strategy" not in settings:  # the usual first scale would skip the one step
             scaler = torch.amp.GradScaler(self.device.type, init_scale=64)
-            own["plugins"].append(MixedPrecision(own.pop("precision"), self.device.type, scaler))
-        own |= {"default_root_dir": self.folder / f"run{self._runs}", "enable_checkpointing": False}
-        return Trainer(callbacks=callbacks, inference_mode=False, **_QUIET | own | settings)  # type: ignore[arg-type]
+            defaults["plugins"].append(MixedPrecision(defaults.pop("precision"), self.device.type, scaler))
+        defaults |= {"default_root_dir": self.folder / f"run{self._runs}", "enable_checkpointing": False}
+        return Trainer(callbacks=callbacks, inference_mode=False, **_QUIET | defaults | settings)  # type: ignore[arg-type]
 
     def update(self, family: str, trainer: Trainer) -> Tensor:
         """What a fit has subtracted from the adapter."""
@@ -129,8 +138,9 @@ def _write_rows(folder: Path, with_video: bool) -> None:
         {"image": names[0], "question": "Which colours?", "answer": "All of them, at random."},
         {"question": "Two and two?", "answer": "Four."},
         {"images": names[1:3], "question": "<image> or <image>?", "answer": "The first."},
-        *[{"videos": [names], "question": "What happens?", "answer": "It flickers."}] * with_video,
     ]
+    if with_video:
+        rows.append({"videos": [names], "question": "What happens?", "answer": "It flickers."})
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 

@@ -81,8 +81,8 @@ def _attention(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     segments = [Segment(50, 0), Segment(300, 40), Segment(3, 42), Segment(7, 0)]
     rows = Visibility(segments, *[torch.empty(0)] * 3).rows()
     sizes = [[0, *(segment.length for segment in segments)], [0, *map(len, rows)]]
-    own, whole = (torch.tensor(lengths).cumsum(0).int().to(device) for lengths in sizes)
-    visibility = Visibility(segments, torch.from_numpy(np.concatenate(rows)).to(device), own, whole)
+    unshared, whole = (torch.tensor(lengths).cumsum(0).int().to(device) for lengths in sizes)
+    visibility = Visibility(segments, torch.from_numpy(np.concatenate(rows)).to(device), unshared, whole)
     states = [torch.randn(360, heads, 128).to(device, dtype).requires_grad_() for heads in (4, 2, 2)]
     query, key, value = states
     actual = attention.packed_attention(query, key, value, visibility, 128**-0.5, 0.0).float()
@@ -92,7 +92,9 @@ def _attention(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
         output = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
         alone.append(output.transpose(0, 1)[segment.shared :])
     direction = torch.randn_like(actual)
-    results = [(it.detach(), *torch.autograd.grad(it, states, direction)) for it in (actual, torch.cat(alone))]
+    results = [
+        (output.detach(), *torch.autograd.grad(output, states, direction)) for output in (actual, torch.cat(alone))
+    ]
     return max(map(_error, *results)), _EXACT if dtype == torch.float32 else 0.02
 
 

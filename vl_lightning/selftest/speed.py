@@ -62,7 +62,7 @@ def race(bench: Bench, precision: str, at_2b: bool) -> dict[str, Any]:
     optimizer = torch.optim.AdamW([item for item in model.parameters() if item.requires_grad], lr=1e-6, fused=True)
     samples = [dataset.sample(number) for number in range(_ROWS)]
     ids, labels = (
-        torch.from_numpy(np.stack([getattr(it, name) for it in samples])) for name in ("input_ids", "labels")
+        torch.from_numpy(np.stack([getattr(sample, name) for sample in samples])) for name in ("input_ids", "labels")
     )
     media = [item for sample in samples for item in sample.media]
     inputs = tuning.spec.family.stock_inputs(tuning.spec.frontend, ids, media) | {"labels": labels}

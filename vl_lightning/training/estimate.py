@@ -101,15 +101,21 @@ def estimate(
     weights: float = size * frozen + (size if stage else 4) * trained
     if kind := tuning.quantization or tuning.spec.stored_quantization:
         linears = [module for module in backbone.language.layers.modules() if isinstance(module, torch.nn.Linear)]
-        weights -= (size - _QUANTIZED_BYTES[kind]) * sum(memory.count_values(it, trained=False) for it in linears)
+        weights -= (size - _QUANTIZED_BYTES[kind]) * sum(memory.count_values(layer, trained=False) for layer in linears)
     state: float = trained * update_bytes(settings.optimizer)
     if settings.objective.uses_reference:
         state += 4 * trained
-    if stage:  # these keep fp32 masters too
-        state = 0 if offload else (state + 4 * trained) / devices + 4 * trained * (stage == 1)
+    if stage and offload:
+        state = 0
+    elif stage:
+        state = (state + 4 * trained) / devices  # with the fp32 masters
+        if stage == 1:
+            state += 4 * trained  # whole gradients
     if stage == 3:
-        whole = [*[backbone.language.layers[0]] * 2, backbone.language.embed_tokens, model.lm_head]
-        at_work = sum(item.numel() * (size + 4 * item.requires_grad) for part in whole for item in part.parameters())
+        layer = backbone.language.layers[0]
+        gathered = [layer, layer, backbone.language.embed_tokens, model.lm_head]
+        parameters = [item for part in gathered for item in part.parameters()]
+        at_work = sum(item.numel() * (size + 4 if item.requires_grad else size) for item in parameters)
         weights = at_work + (0 if offload else weights / devices)
     tokens, patches = heaviest_pack(data, devices)
     steps = data.needs.to_sample("train")  # at the least, the samples of one pack are drawn together

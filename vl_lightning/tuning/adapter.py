@@ -150,8 +150,8 @@ def write_adapter(
     heads = {name.removeprefix(HEAD_PREFIX): value for name, value in tensors.items() if name.startswith(HEAD_PREFIX)}
     weights = {name: value for name, value in tensors.items() if not name.startswith((HEAD_PREFIX, OWN_PREFIX))}
     write_tensors(folder / WEIGHTS, weights)
-    if own := {name: value for name, value in tensors.items() if name.startswith(OWN_PREFIX)}:
-        write_tensors(folder / OWN, own)
+    if of_subclass := {name: value for name, value in tensors.items() if name.startswith(OWN_PREFIX)}:
+        write_tensors(folder / OWN, of_subclass)
     if description.heads:
         write_tensors(folder / HEADS, heads)
     if peft_config is not None:

@@ -173,8 +173,8 @@ class ModelSpec:
 
     def add_tokens(self, tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> None:
         """Not as special tokens, which stock code leaves out of an answer. Those of a chat's structure stay so."""
-        own = [token for token in tokens if not re.fullmatch(f"<{self.frontend.markers.structure}", token)]
-        tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in own])
+        of_user = [token for token in tokens if not re.fullmatch(f"<{self.frontend.markers.structure}", token)]
+        tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in of_user])
 
 
 def _stored_quantization(config: dict[str, Any], name: str) -> str | None:

@@ -38,8 +38,10 @@ class SwitchedAdapter:
         self.heads = Heads(built_heads(tuning.heads, model)).to(model.device)
         targets = {stored_name(name, key): item for name, item in model.named_parameters() if f".{key}." in name}
         targets |= self.heads.state_dict(prefix=HEAD_PREFIX, keep_vars=True)
-        own = {name: value for name, value in tensors.items() if ".lora_" in name or name.startswith(HEAD_PREFIX)}
-        load_tensors(targets, own, _fill, adapter.folder if adapter else tuning.spec.folder)
+        of_adapter = {
+            name: value for name, value in tensors.items() if ".lora_" in name or name.startswith(HEAD_PREFIX)
+        }
+        load_tensors(targets, of_adapter, _fill, adapter.folder if adapter else tuning.spec.folder)
 
         base = {_plain(name): item for name, item in model.named_parameters(remove_duplicate=False)}
         whole = {base[_plain(name)]: tensors[PEFT_PREFIX + name] for name in trained.full_tensors}

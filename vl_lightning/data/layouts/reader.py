@@ -127,7 +127,7 @@ class RowReader:
         """Also of a record that is no usable row."""
         name = next((theirs for ours, theirs in self._source.columns.items() if ours in keys.ID), None)
         found = (value_at(record, key) for key in ([name] if name else keys.ID))
-        value = next((value for value in found if value is not None and value == value), None)
+        value = next((value for value in found if not is_blank(value)), None)
         return value if value is None or isinstance(value, str | int) else as_text(value, "the id")
 
     def _account(self, row: Row, reading: Reading, fields: Watched, is_whole_side: bool) -> list[str]:

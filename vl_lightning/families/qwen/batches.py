@@ -120,7 +120,7 @@ def _batches(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     for number, entry in enumerate(entries, 1):
         per_rank = isinstance(entry, list | tuple)
         for rank, batch in enumerate(entry if per_rank else [entry]):
-            where = f"{path} batch {number}" + f" rank {rank}" * per_rank
+            where = f"{path} batch {number} rank {rank}" if per_rank else f"{path} batch {number}"
             require(isinstance(batch, dict), f"{where} is a {type(batch).__name__}. {shape}")
             yield where, batch
 

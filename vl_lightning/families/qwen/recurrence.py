@@ -91,7 +91,7 @@ def _mix_pack(mixer: Any, pack_pass: PackPass, mixed: Tensor, b: Tensor, a: Tens
     plan: _Plan = pack_pass.derived["recurrence"]
     mixed = _with_blank(mixed)
     convolved = F.conv1d(mixed.index_select(0, plan.with_context).T[None], mixer.conv1d.weight, groups=mixer.conv_dim)
-    inputs = _rule_inputs(mixer, convolved.squeeze(0).T.index_select(0, plan.own), b, a)
+    inputs = _rule_inputs(mixer, convolved.squeeze(0).T.index_select(0, plan.outputs), b, a)
     inputs = [_with_blank(item) for item in inputs]  # a blank token leaves the state as it is
     outputs: list[Tensor] = []
     states: list[Tensor] = []
@@ -124,7 +124,7 @@ class _Plan:
 
     with_context: Tensor
     """Each segment, after the tokens that its convolution reaches back to."""
-    own: Tensor
+    outputs: Tensor
     """The segments' places in the convolution's output."""
     calls: list[tuple[Tensor, Tensor | None]]
     """(pieces, length) tokens, and each piece's parent among the pieces of earlier calls."""
@@ -140,7 +140,7 @@ def _plan(visibility: Visibility, reach: int, device: torch.device) -> _Plan:
     blank = sum(segment.length for segment in visibility.segments)
     padded = [np.concatenate([np.full(reach, blank), row]) for row in visibility.rows()]
     with_context = np.concatenate([row[segment.shared :] for row, segment in zip(padded, segments, strict=True)])
-    own = np.arange(blank) + reach * np.repeat(np.arange(len(segments)), [segment.length for segment in segments])
+    outputs = np.arange(blank) + reach * np.repeat(np.arange(len(segments)), [segment.length for segment in segments])
 
     pieces, leaves = _pieces(visibility)
     alike = defaultdict(list)
@@ -163,7 +163,7 @@ def _plan(visibility: Visibility, reach: int, device: torch.device) -> _Plan:
     last_pieces = np.array([places[leaf] for leaf in leaves])
     return _Plan(
         upload(with_context, device),
-        upload(own, device),
+        upload(outputs, device),
         calls,
         upload(sources[:-1], device),
         upload(last_tokens, device),
