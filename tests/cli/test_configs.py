@@ -8,8 +8,8 @@ import pytest
 import yaml
 from chats import write_rows
 from commands import run_cli
-from media_files import noise, write_video
-from post_training import pairs_of
+from media_files import noise, write_image, write_video
+from post_training import pairs_of, thumbs_of
 from runs import history
 
 RUN_WHOLE = ("vqa_rad", "demo_dpo", "demo_grpo")
@@ -24,6 +24,11 @@ def test_a_shipped_config_takes_a_step(config, models, mixed, tmp_path):
     flags = ["--trainer.max_steps", 1, "--trainer.default_root_dir", "run", "--model.generation.max_new_tokens", 2]
     if name.startswith("Qwen/Qwen3-VL-"):
         flags += ["--model.name_or_path", models("qwen3_vl_moe" if "-A3B" in name else "qwen3_vl")]
+    if config.stem == "beans":
+        flags += ["--model.name_or_path", models("smolvlm")]
+        for place, path in enumerate(f"{split}/{label}" for split in ("train", "validation") for label in "ab"):
+            (tmp_path / path).mkdir(parents=True)
+            write_image(tmp_path / path / "leaf.png", 32 + place, 32)
     if "charades" in str(settings["data"]["train"]):
         (tmp_path / "Charades_v1_480").mkdir()
         for place, video in enumerate(("AAAAA", "BBBBB", "CCCCC")):
@@ -32,6 +37,7 @@ def test_a_shipped_config_takes_a_step(config, models, mixed, tmp_path):
     elif settings["data"]["train"] == "train.jsonl":
         (tmp_path / "train.jsonl").write_text(Path(mixed[0]).read_text())
     write_rows(tmp_path / "pairs.jsonl", pairs_of(mixed[1]))
+    write_rows(tmp_path / "thumbs.jsonl", thumbs_of(mixed[1]))
     boxes = {"question": "Where?", "answer": "[100, 100, 500, 500]"}
     write_rows(tmp_path / "boxes.jsonl", [boxes | {"image": image} for image in mixed[1][4]["images"]])
     if is_sampled := config.stem.startswith("grpo"):

@@ -84,8 +84,8 @@ def import_bitsandbytes_offline() -> None:
         return
     installed = {"kernels": import_module("kernels")} if find_spec("kernels") else {}
     log = logging.getLogger("bitsandbytes.backends.cpu.ops")
-    sys.modules["kernels"] = None
-    log.disabled = True  # type: ignore[assignment]
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    log.disabled = True
     try:
         import_module("bitsandbytes")
     finally:
