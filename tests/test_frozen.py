@@ -11,11 +11,13 @@ from transformers import AutoTokenizer
 
 import vl_lightning
 
+FROZEN = Path(__file__).parent / "frozen"
 
-@pytest.fixture(params=sorted((Path(__file__).parent / "frozen").iterdir()), ids=lambda path: path.name)
-def frozen(request, tmp_path, monkeypatch):
-    """A copy, as the working folder, and the results that were recorded with it."""
-    folder = shutil.copytree(request.param, tmp_path / "frozen")
+
+@pytest.fixture
+def frozen(tmp_path, monkeypatch):
+    """A copy of version 1, as the working folder, and the results that were recorded with it."""
+    folder = shutil.copytree(FROZEN / "v1", tmp_path / "frozen")
     monkeypatch.chdir(folder)
     return folder, json.loads((folder / "expected.json").read_text())
 
@@ -73,3 +75,40 @@ def test_a_post_training_checkpoint_resumes_to_the_same_adapter(objective, froze
     for line, then in zip(history(folder / "run"), expected, strict=True):
         assert {name: line[name] for name in then} == pytest.approx(then, rel=1e-3, abs=1e-6)
     assert distance(weights(folder / "run/adapter"), weights(folder / "result"), weights(folder / "start")) < 1e-3
+
+
+def test_a_moved_run_whose_rows_now_read_otherwise_goes_on_and_says_so(frozen):
+    """Its rows have a hint, which is now shown, and one has `label: 0`, which is now refused."""
+    run = Path("reread/run").rename("moved")
+    held_out = [json.loads(line)["row"] for line in (run / "val_predictions.jsonl").read_text().splitlines()]
+    result = run_cli("fit", "--config", run / "config.yaml", "--trainer.max_steps=4")
+    assert result.code == 0, result.err
+    assert "under the corrected reading" in result.out and "best val/exact_match starts anew" in result.out
+    lines = [json.loads(line) for line in (run / "val_predictions.jsonl").read_text().splitlines()]
+    assert [line["row"] for line in lines] == held_out and lines[0]["question"] == "H2\nQ2?"
+    assert json.loads((run / "skipped.jsonl").read_text())["where"].endswith("rows.jsonl:6")
+    assert [line["step"] for line in history(run)] == [1, 2, 3, 4] and not Path("reread/run").exists()
+
+
+def test_rows_that_the_user_has_changed_are_still_refused(frozen):
+    with Path("reread/rows.jsonl").open("a") as file:
+        file.write('{"question": "New?", "answer": "Yes"}\n')
+    result = run_cli("fit", "--config", "reread/run/config.yaml", "--trainer.max_steps=4")
+    assert result.code == 1 and "the training data" in result.err
+
+
+def test_a_config_of_a_later_version_is_refused(frozen):
+    Path("later.yaml").write_text(Path("config.yaml").read_text().replace("format version 1", "format version 99"))
+    result = run_cli("fit", "--config", "later.yaml")
+    assert result.code == 1 and "format version 99" in result.err
+
+
+def test_a_run_of_version_2_answers_and_resumes(frozen):
+    shutil.copytree(FROZEN / "v2", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    assistant = vl_lightning.load("run", base="base", device="cpu")
+    assert assistant.ask("Q1?", images="picture.png", max_new_tokens=3) == expected["answer"]
+    result = run_cli("fit", "--config", "run/config.yaml", "--trainer.max_steps=4")
+    assert result.code == 0, result.err
+    assert [line["train/loss"] for line in history(Path("run"))] == pytest.approx(expected["losses"], rel=1e-4)
+    assert history(Path("run"))[-1]["val/loss"] == pytest.approx(expected["val_loss"], rel=1e-4)

@@ -126,6 +126,23 @@ def test_the_budget_keeps_this_runs_files_and_evicts_the_oldest_of_others(tmp_pa
     assert hits(cache, "abcdewxyz") == "bwxyz"
 
 
+def test_eviction_leaves_the_users_files_even_under_names_like_ours(tmp_path):
+    fill(tmp_path, "abcde")
+    ours = files(tmp_path)
+    theirs = [
+        tmp_path / "features/ab" / f"ab{'0' * 30}.safetensors",
+        tmp_path / "features/ab/mine.safetensors",
+        ours[0],
+    ]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        save_file({"features": FEATURES}, path)
+    for path in {*ours, *theirs}:
+        os.utime(path, (0, 0))
+    fill(tmp_path, "vwxyz")
+    assert all(path.exists() for path in theirs) and not any(path.exists() for path in ours[1:])
+
+
 def test_processes_share_one_budget(tmp_path):
     writers = [FORK.Process(target=fill, args=(tmp_path, [f"{n}-{m}" for m in range(9)], 105_000)) for n in range(3)]
     for writer in writers:

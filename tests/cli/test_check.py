@@ -83,7 +83,7 @@ def test_deep_finds_damage_that_headers_hide(check, tmp_path):
 
 def test_it_says_what_media_groups_would_save(check, tmp_path):
     for number in range(20):
-        write_image(tmp_path / f"{number}.png", 256, 256)
+        write_image(tmp_path / f"{number}.png", 256, 256, seed=number)
     write_rows(tmp_path / "t.jsonl", [chat(f"<image>{n % 4}", "A", images=[f"{n // 4}.png"]) for n in range(80)])
     flags = ["--data.train", "t.jsonl", "--data.global_batch_size", 4]
     share = f"{3 * (7 + 64) / (4 * 89):.0%}"  # three of four rows leave out the header and the image

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import yaml
+from commands import run_cli
 from hub_stand_in import hub_stand_in
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
@@ -192,14 +193,32 @@ def test_config_overrides_reach_the_merged_config(models, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_bf16_base_is_rounded_once(models, tmp_path):
+def test_a_small_update_outlasts_a_merge_into_bf16(models, tmp_path):
     base = resharded(models(), tmp_path / "base", lambda name, tensor: tensor.bfloat16())
-    adapter = peft_adapter(base, tmp_path / "adapter", **PLAIN)
-    export(adapter, tmp_path / "out", merge=True)
+    adapter = peft_adapter(base, tmp_path / "adapter", target_modules=["q_proj", "up_proj", "gate_proj", "down_proj"])
+    factors = load_file(adapter / "adapter_model.safetensors")
+    save_file({name: value * 0.02 for name, value in factors.items()}, adapter / "adapter_model.safetensors")
     exact = PeftModel.from_pretrained(load(base, dtype=torch.float32), adapter).merge_and_unload().state_dict()
+    before = weights(base)
+
+    def update(tensors):
+        return torch.cat([(tensors[name].float() - before[name].float()).flatten() for name in exact])
+
+    def kept(tensors):
+        return float(update(tensors) @ update(exact) / update(exact).square().sum())
+
+    for name in ("out", "again"):
+        export(adapter, tmp_path / name, merge=True)
     merged = weights(tmp_path / "out")
     assert layout(tmp_path / "out") == layout(base)
-    assert all(torch.equal(merged[name], tensor.bfloat16()) for name, tensor in exact.items())
+    assert kept({name: tensor.bfloat16() for name, tensor in exact.items()}) < 0.5
+    assert kept(merged) == pytest.approx(1, abs=0.1)
+    assert all(((merged[name] - value).abs() <= value.abs() / 127).all() for name, value in exact.items())
+    assert torch.equal(update(weights(tmp_path / "again")), update(merged))
+
+    assert run_cli("export", adapter, tmp_path / "wide", "--merge", "--float32").code == 0
+    assert load(tmp_path / "wide", dtype="auto").dtype == torch.float32
+    assert (update(weights(tmp_path / "wide")) - update(exact)).norm() < 1e-2 * update(exact).norm()
 
 
 @pytest.mark.slow

@@ -6,9 +6,9 @@ import torch
 from chats import stock_loss, stock_model
 from commands import run_cli
 from safetensors.torch import load_file
-from strategy_runs import EVERY_PART, assert_same, fit
+from strategy_runs import EVERY_PART, assert_same, devices, fit, launch, make_strategy
 
-from vl_lightning import LoRA
+from vl_lightning import Checkpointer, LoRA
 from vl_lightning.export.folder import export
 
 pytestmark = pytest.mark.slow
@@ -96,3 +96,18 @@ def test_a_random_base_does_not_move_to_zero_3(models, tmp_path):
     assert (
         "the random base" in run_cli(*arguments, "--trainer.max_epochs=2", "--trainer.strategy=deepspeed_stage_3").err
     )
+
+
+def weights_after_fit(name, base, rows, root):
+    """The loss falls, so the first step is the best by `max`."""
+    callbacks = [Checkpointer({"monitor": "val/loss", "mode": "max"})]
+    options = {"strategy": make_strategy(name), "devices": devices(name), "callbacks": callbacks}
+    module = runs.fit(base, rows, root, data={"val": rows}, max_steps=3, **options)
+    return module.state_dict()
+
+
+@pytest.mark.parametrize("name", ["zero3", "fsdp"])
+def test_sharded_ranks_are_left_with_the_best_weights(name, models, mixed, tmp_path):
+    left, _ = launch(name, weights_after_fit, models(), mixed[0], tmp_path)
+    best = runs.weights(tmp_path / "checkpoints/step-000001")
+    assert runs.distance(left, best) == runs.distance(runs.weights(tmp_path / "adapter"), best) == 0

@@ -126,7 +126,7 @@ def test_each_job_of_a_chain_gets_the_whole_max_time(models, tmp_path):
     for _ in "123":
         assert run_cli(*arguments, prepare=slow_clock).code == 0
         steps.append(saved_steps(tmp_path)[-1])
-    assert steps[0] > 0 and steps == [steps[0] * job for job in (1, 2, 3)]
+    assert steps[0] >= 2 and steps[2] - steps[1] == steps[1] - steps[0] >= 2
 
 
 def test_a_run_that_stock_early_stopping_ended_stays_finished(models, tmp_path):

@@ -12,7 +12,9 @@ from hub_stand_in import hub_stand_in
 from runs import fit, history, trainer
 from tiny import template
 
+import vl_lightning
 from vl_lightning import UserError, VLDataModule, VLModule
+from vl_lightning.export.folder import export
 from vl_lightning.families.qwen.small import make_model
 from vl_lightning.options import Generation
 from vl_lightning.tuning.loading import import_bitsandbytes_offline, load_base
@@ -78,3 +80,13 @@ def test_the_hub_is_asked_once_for_a_name_and_an_adapter_keeps_that_commit(model
         assert [name for name in names_asked() if name != commit] == ["v2"]
         hub.requests.clear()
         assert ModelSpec(str(tmp_path / "adapter")).revision == commit and set(names_asked()) <= {commit}
+        assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["revision"] == commit
+
+
+def test_a_merged_qlora_folder_is_loaded_as_it_is(models, mixed, tmp_path):
+    def is_quantized(folder):
+        return any("4bit" in type(module).__name__ for module in vl_lightning.load(folder).model.modules())
+
+    fit(models(), mixed[0], tmp_path / "run", {"quantization": "nf4"})
+    export(tmp_path / "run/adapter", tmp_path / "merged", merge=True)
+    assert is_quantized(tmp_path / "run") and not is_quantized(tmp_path / "merged")
