@@ -11,15 +11,15 @@ import yaml
 from chats import write_rows
 from commands import run_cli
 from media_files import write_image
-from post_training import pairs_of
+from post_training import pairs_of, thumbs_of
 from runs import fit, history
 
 from vl_lightning.cli.data import _Check
 from vl_lightning.families.registry import FAMILIES
 
 CHECKOUT = Path(__file__).parents[1]
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
-RECIPES = ("lora_2b", "dpo_2b")
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+RECIPES = ("lora_2b", "dpo_2b", "kto_2b")
 PUBLISHED = re.compile(r"Qwen/Qwen3-VL-\w+-Instruct")
 
 
@@ -37,6 +37,7 @@ def workspace(models, mixed, tmp_path, monkeypatch):
     shutil.copy(rows[0]["images"][0], tmp_path / "photo.png")
     shutil.copy(rows[3]["videos"][0], tmp_path / "clip.mp4")
     write_rows(tmp_path / "pairs.jsonl", pairs_of(mixed[1]))
+    write_rows(tmp_path / "thumbs.jsonl", thumbs_of(mixed[1]))
     for seed in range(20):
         write_image(tmp_path / "pets" / ("cat", "dog")[seed % 2] / f"{seed}.png", seed=seed)
     for name in RECIPES:

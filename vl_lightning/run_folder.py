@@ -41,7 +41,7 @@ class RunFolder:
         self.kept_rows = path / "kept_rows.json"
         self.checkpoints = path / "checkpoints"
         self.result = path / "adapter"
-        self.start = path / "start"
+        self.start = path / "started_from"
         self.base = path / "base"
         self.demo = path / "demo"
         self.tensorboard = path / "tensorboard"

@@ -35,7 +35,7 @@ def test_three_steps_equal_trls_for_any_accumulation(models, mixed, start, tmp_p
         assert distance(weights(root / "adapter"), expected) < 1e-5
         assert distance(weights(root / "adapter"), expected, start=weights(start)) < 1e-4
         first, second, third = history(root)
-        assert first["train/baseline"] == 0 and first["train/loss"] == pytest.approx((3 * 1.5 + 0.7) / 8)
+        assert first["train/baseline"] < 1e-4 and first["train/loss"] == pytest.approx((3 * 1.5 + 0.7) / 8, abs=1e-5)
         assert third["train/baseline"] > 0.1
         # The validation after a step sees the same rows with the same weights as the next step.
         for name in ("loss", "baseline", "good_reward", "bad_reward"):

@@ -187,7 +187,7 @@ class Leftovers:
             return "unread answer", f"To reward it, set model.objective to GRPO. To learn it, add {learn}."
         verdict = str(item.value).strip().lower()
         if _VERDICT.match(key) and verdict in _NO and verdict != self._answer.lower():
-            remedy = "Set data.on_error to skip to learn only the good rows."
+            remedy = "Set model.objective to KTO, or data.on_error to skip to learn only the good rows."
             return "answer marked bad", f"{remedy} If it is no verdict on the answer, add {ignore}."
         is_rival = key in keys.ANSWER[:4] and self.takes == "answers" and self.row.answer_key
         if is_rival and str(item.value).strip() != self._answer:
