@@ -47,6 +47,11 @@ class DataNeeds:
         """Whether batches bring their samples, and not only their packs."""
         return split != "predict" and (self.objective.prepares or self.objective.rollouts is not None)
 
+    def sends_pngs(self, split: str) -> bool:
+        """Whether those samples bring their pictures, for an engine."""
+        rollouts = self.objective.rollouts
+        return bool(split == "train" and rollouts and rollouts.engine and rollouts.engine.takes_pictures)
+
     def goes_by_steps(self, split: str) -> bool:
         """Whether the objective sees all packs of a step before the first runs."""
         return self.sends_samples(split) and (split == "train" or self.objective.rollouts is None)

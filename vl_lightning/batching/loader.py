@@ -40,10 +40,13 @@ class BatchMaker:
     augment: Callable[[Media, int], Tensor] | None = None
     """Loads an image or video as it is in the given epoch."""
     with_samples: bool = False
+    with_pngs: bool = False
+    """The samples' media bring their pixels as files, for an engine."""
 
     def __getitem__(self, numbers: PackRows) -> Batch:
         samples = []
         broken = {}
+        pngs: dict[str, tuple[bytes, ...]] = {}
         loaded: dict[str, tuple[Tensor, bool]] = {}
         for number in numbers:
             try:
@@ -51,6 +54,8 @@ class BatchMaker:
                 for item in sample.all_media:
                     if item.key not in loaded:
                         loaded[item.key] = self._load(item, numbers.epoch)
+                    if self.with_pngs and item.key not in pngs:
+                        pngs[item.key] = self._pngs(item, *loaded[item.key])
                 samples.append(self.to_answer(sample) if self.to_answer else sample)
             except RowError as error:
                 broken[number] = problem_of(error, self.dataset.where(number))
@@ -58,13 +63,17 @@ class BatchMaker:
                 broken[number] = Problem(f"row {number + 1}", "unreadable data file", str(error), "Run again.")
         batch = Batch(self.packer.pack(samples, loaded), numbers.step, broken)
         if self.with_samples:
-            batch.samples = [_to_send(sample, batch.pack.pixel_stats) for sample in samples]
+            batch.samples = [_to_send(sample, batch.pack.pixel_stats, pngs) for sample in samples]
         return batch
 
     def _load(self, media: Media, epoch: int) -> tuple[Tensor, bool]:
         if self.cache and (features := self.cache.get(media.key)) is not None:
             return features, True
         return self.augment(media, epoch) if self.augment else media.load(), False
+
+    def _pngs(self, media: Media, loaded: Tensor, is_features: bool) -> tuple[bytes, ...]:
+        """Features are cached only where nothing augments."""
+        return self.packer.frontend.pngs(media.load() if is_features else loaded, media)
 
     def _unchanged_sample(self, number: int) -> Sample:
         sample = self.dataset.sample(number)
@@ -74,10 +83,13 @@ class BatchMaker:
         return sample
 
 
-def _to_send(sample: Sample, stats: PixelStats | None) -> Sample:
+def _to_send(sample: Sample, stats: PixelStats | None, pngs: dict[str, tuple[bytes, ...]]) -> Sample:
     """The media's loaders cannot leave the worker, and the pack has their patches, with these `stats`."""
-    media = [replace(item, load=Tensor, pictures=None, cut=None, stats=stats) for item in sample.media]
-    others = [_to_send(other, stats) for other in sample.others]
+    media = [
+        replace(item, load=Tensor, pictures=None, cut=None, stats=stats, pngs=pngs.get(item.key, ()))
+        for item in sample.media
+    ]
+    others = [_to_send(other, stats, pngs) for other in sample.others]
     return replace(sample, media=media, others=others, row=None, prompt=None)
 
 

@@ -1,15 +1,17 @@
 """A model family's data side: how chats are marked, and how media and boxes become tokens."""
 
+import io
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
+import PIL.Image
 from torch import Tensor
-from transformers import ProcessorMixin
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.row import Image, Video
@@ -34,6 +36,24 @@ class Markers:
     """How the turns of these roles begin."""
     before_answer: str = ""
     """What the template writes before an answer, and the generation prompt leaves to the model."""
+
+
+@dataclass
+class Folded:
+    """A prompt for a server that runs the model's processor itself, on pictures that have their final size."""
+
+    ids: list[int] = field(default_factory=list)
+    """With one placeholder for each image or video."""
+    expanded: list[int] = field(default_factory=list)
+    """What the server must make of them."""
+    processor: dict[str, Any] = field(default_factory=dict)
+    """The arguments with which the processor leaves the pictures as they are."""
+    video: dict[str, Any] = field(default_factory=dict)
+    """The metadata that give the frames their times. All videos of a prompt share them."""
+
+    def add(self, ids: list[int], expanded: list[int] | None = None) -> None:
+        self.ids += ids
+        self.expanded += ids if expanded is None else expanded
 
 
 class MediaPlanner(Protocol):
@@ -88,6 +108,31 @@ class Frontend(ABC):
     @abstractmethod
     def picture(self, patches: Tensor, grid: Grid) -> Tensor:
         """(3, height, width): an image, or a frame of a video, put together again."""
+
+    def frames(self, patches: Tensor, media: Media) -> Tensor:
+        """(frames, 3, height, width), of which the processor makes these very patches. An image is one frame."""
+        raise UserError(f"{type(self).__name__} cannot give its pictures to a server. Remove model.objective.engine.")
+
+    def pngs(self, patches: Tensor, media: Media) -> tuple[bytes, ...]:
+        files = []
+        for frame in self.frames(patches, media):
+            file = io.BytesIO()
+            PIL.Image.fromarray(frame.permute(1, 2, 0).numpy()).save(file, "PNG", compress_level=1)
+            files.append(file.getvalue())
+        return tuple(files)
+
+    def folded(self, prompt: Sample, tokenizer: PreTrainedTokenizerBase) -> Folded:
+        """Raises RowError for a prompt that a server would see otherwise than training does."""
+        raise UserError(f"{type(self).__name__} cannot give its prompts to a server. Remove model.objective.engine.")
+
+    def media_spans(self, sample: Sample) -> list[tuple[Media, int, int]]:
+        """Each image or video, with the place of its first token and the place after its last."""
+        slots = self.media_positions(sample.input_ids)
+        spans = []
+        for item in sample.media:
+            of_item, slots = np.split(slots, [self.tokens(item.grid)])
+            spans.append((item, int(of_item[0]), int(of_item[-1]) + 1))
+        return spans
 
     def positions(self, sample: Sample) -> np.ndarray:
         """(axes, tokens), as the model gives them to this row alone."""

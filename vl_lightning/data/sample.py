@@ -41,6 +41,8 @@ class Media:
     pictures: Callable[[], Iterable[np.ndarray]] | None = None
     cut: Callable[[Iterable[np.ndarray]], Tensor] | None = None
     """The two halves of `load`, where there is a file: its (height, width, 3) frames, and their patches."""
+    pngs: tuple[bytes, ...] = ()
+    """For an engine that takes pictures: the image, or each frame, as it trains in this step."""
 
     @property
     def shown_files(self) -> tuple[MediaFile, ...]:

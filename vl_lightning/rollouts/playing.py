@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -19,15 +19,9 @@ from vl_lightning.pack import IGNORE, Generated
 from vl_lightning.rewards.base import Step
 from vl_lightning.rewards.weighted import Failures, Rewarded, Rewards, joined
 from vl_lightning.rollouts import groups
-from vl_lightning.rollouts.engine import Engine
+from vl_lightning.rollouts.engine import Engine, EngineError, Exchanges
 from vl_lightning.rollouts.episode import Episode
 from vl_lightning.rollouts.groups import Group, Groups, Key
-
-Value = TypeVar("Value")
-
-
-class Exchanges(Protocol):
-    def __call__(self, value: Value) -> list[Value]: ...
 
 
 @dataclass
@@ -84,9 +78,17 @@ class Rollouts:
         )
         self._failures = Failures(self.rewards.names)
         self._failed_in_validation: set[str] = set()
+        self._engine_failure: str | None = None
 
     async def play(self, episode: Episode) -> None:
         await episode.answer()
+
+    async def play_out(self, episode: Episode) -> None:
+        """`play`, with an engine's failure kept until all ranks can stop together."""
+        try:
+            await self.play(episode)
+        except EngineError as error:
+            self._engine_failure = self._engine_failure or str(error)
 
     def roll(self, prompts: Sequence[Sample], now: Moment, thinking: bool) -> Rolled:
         """A training step's samples. All ranks call this together."""
@@ -130,6 +132,8 @@ class Rollouts:
         options = Generation(self.max_new_tokens, self.temperature, thinking=thinking)
         episodes = now.play(prompts, seeds, self.generations, options)
         seconds = time.perf_counter() - started
+        if self.engine:
+            self._release(self.engine, now)
         rewarded = self._rewarded([episode for copies in episodes for episode in copies], now)
         values = rewarded.values.reshape(len(prompts), self.generations, len(self.rewards.names))
         here = {
@@ -146,6 +150,13 @@ class Rollouts:
         figures = {"sampling_seconds": max(of_rank for _, of_rank, _ in ranks)} | self.rewards.figures(rewarded)
         samples = [[episode.to_train() for episode in copies] for copies in episodes]
         return everywhere, Rolled(samples, figures, groups.shown(everywhere, self.rewards))
+
+    def _release(self, engine: Engine, now: Moment) -> None:
+        failures = now.from_every_rank(self._engine_failure)
+        self._engine_failure = None
+        engine.release()
+        if failure := next(filter(None, failures), None):
+            raise EngineError(failure)
 
     def _graded(self, samples: list[Sample], group: Group, place: int) -> list[Sample]:
         advantages = groups.advantages(self.rewards.total(group.rewards), self.scale_rewards)
