@@ -483,7 +483,8 @@ class VLDataModule(LightningDataModule):
             to_answer = partial(self.encoder.to_answer, predicting=split == "predict", generation=generation)
         augment = partial(self.transform.load, run_seed()) if self.transform and split == "train" else None
         cache = self.feature_caches.get(split)
-        return BatchMaker(self.dataset(split), packer, cache, to_answer, augment, self.needs.sends_samples(split))
+        sent = (self.needs.sends_samples(split), self.needs.sends_pngs(split))
+        return BatchMaker(self.dataset(split), packer, cache, to_answer, augment, *sent)
 
     def _has_chats(self, split: str) -> bool:
         """Synthetic rows and presets need no processor."""

@@ -43,6 +43,7 @@ class RunFolder:
         self.result = path / "adapter"
         self.start = path / "started_from"
         self.base = path / "base"
+        self.served = path / "served"
         self.demo = path / "demo"
         self.tensorboard = path / "tensorboard"
         self.logged_steps = path / ".logged.json"

@@ -177,7 +177,7 @@ class Step:
                 [Episode(prompt, seed, copy, engine, options, data.encoder) for copy in range(copies)]
                 for prompt, seed in zip(prompts, seeds, strict=True)
             ]
-            local.run([rollouts.play(episode) for of_prompt in episodes for episode in of_prompt])
+            local.run([rollouts.play_out(episode) for of_prompt in episodes for episode in of_prompt])
             return episodes
 
         return Moment(
