@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from vl_lightning.objectives import DPO, GRPO, KTO, SFT, Objective, Policy, Scored, Term
     from vl_lightning.options import Checkpointing, Generation, Hub, LoRA, Optimizer, Scheduler, Source, Synthetic
     from vl_lightning.pack import Batch, StepTotals
-    from vl_lightning.rollouts import Drawn, Engine, Episode, Rollouts, Weights
+    from vl_lightning.rollouts import VLLM, Drawn, Engine, Episode, Rollouts, Weights
     from vl_lightning.strategies.fsdp import FSDP2Strategy
     from vl_lightning.strategies.zero import ZeroStrategy
     from vl_lightning.training.checkpointer import Checkpointer
@@ -27,7 +27,8 @@ __all__ = [
     "AdapterCheckpointIO", "Assistant", "Batch", "Checkpointer", "Checkpointing", "DPO", "Drawn", "Engine", "Episode",
     "FSDP2Strategy", "GRPO", "Generation", "GroupBatchSampler", "Head", "Hub", "KTO", "LoRA", "Objective", "Optimizer",
     "Policy", "Rollouts", "Row", "RowError", "RowStates", "SFT", "Sample", "Scheduler", "Scored", "Source",
-    "StepTotals", "Synthetic", "Term", "UserError", "VLDataModule", "VLModule", "Weights", "ZeroStrategy", "load",
+    "StepTotals", "Synthetic", "Term", "UserError", "VLDataModule", "VLLM", "VLModule", "Weights", "ZeroStrategy",
+    "load",
 ]  # fmt: skip
 
 # Imported on first use, because torch and transformers take seconds to load.
@@ -44,7 +45,7 @@ _HOMES = {
     "objectives": ["DPO", "GRPO", "KTO", "Objective", "Policy", "SFT", "Scored", "Term"],
     "options": ["Checkpointing", "Generation", "Hub", "LoRA", "Optimizer", "Scheduler", "Source", "Synthetic"],
     "pack": ["Batch", "StepTotals"],
-    "rollouts": ["Drawn", "Engine", "Episode", "Rollouts", "Weights"],
+    "rollouts": ["Drawn", "Engine", "Episode", "Rollouts", "VLLM", "Weights"],
     "strategies.fsdp": ["FSDP2Strategy"],
     "strategies.zero": ["ZeroStrategy"],
     "training.checkpointer": ["Checkpointer"],

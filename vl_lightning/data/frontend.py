@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import PIL.Image
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from transformers import ProcessorMixin
 
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.row import Image, Video
@@ -121,7 +121,7 @@ class Frontend(ABC):
             files.append(file.getvalue())
         return tuple(files)
 
-    def folded(self, prompt: Sample, tokenizer: PreTrainedTokenizerBase) -> Folded:
+    def folded(self, prompt: Sample, processor: ProcessorMixin) -> Folded:
         """Raises RowError for a prompt that a server would see otherwise than training does."""
         raise UserError(f"{type(self).__name__} cannot give its prompts to a server. Remove model.objective.engine.")
 

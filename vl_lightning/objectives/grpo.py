@@ -12,14 +12,17 @@ from vl_lightning.data.sample import Sample
 from vl_lightning.errors import require, require_choice
 from vl_lightning.objectives.base import Objective, Policy, Scored, Term, Terms
 from vl_lightning.options import require_positive
-from vl_lightning.pack import Batch, PackedRow, StepTotals, upload
+from vl_lightning.pack import Batch, Pack, PackedRow, StepTotals, upload
 from vl_lightning.rewards import Judge
 from vl_lightning.rewards.base import Reward
 from vl_lightning.rewards.rows import require_usable
 from vl_lightning.rewards.weighted import Rewards
-from vl_lightning.rollouts import Engine, Rollouts
+from vl_lightning.rollouts import Engine, EngineError, Rollouts
 
 _LARGEST_EXPONENT = 20.0
+_SAMPLED = "sampled_log_probs"
+_KEPT = {"old_log_probs": "old", "engine_gaps": "engine_gaps"}
+"""The names in a checkpoint, and in a pack's extras, of what the later updates on the same samples need."""
 
 
 class GRPO(Objective):
@@ -42,6 +45,9 @@ class GRPO(Objective):
         ratio: Take that ratio for each token, or as the geometric mean over a sample.
         reward_timeout: Seconds after which one call of a reward function counts as failed.
         engine: What draws the samples. Null: the model that trains.
+        importance_cap: With an engine, each token counts by its probability in training over that in the engine, up
+            to this.
+        max_sampler_gap: With an engine, stop at the first step if its log-probabilities differ by more, on average.
     """
 
     takes = "prompts"
@@ -66,16 +72,20 @@ class GRPO(Objective):
         *,
         reward_timeout: float = 120.0,
         engine: Engine | None = None,
+        importance_cap: float = 2.0,
+        max_sampler_gap: float = 0.2,
     ) -> None:
         require(generations >= 2, f"model.objective.generations is {generations}; a group needs at least 2 samples.")
         require_positive("model.objective", max_new_tokens=max_new_tokens, temperature=temperature, updates=updates)
         require_positive("model.objective", clip=clip, clip_high=clip_high, reward_timeout=reward_timeout)
+        require_positive("model.objective", max_sampler_gap=max_sampler_gap)
+        require(importance_cap >= 1, f"model.objective.importance_cap is {importance_cap}; it must be 1 or more.")
         require(beta >= 0, f"model.objective.beta is {beta}; it must be 0 or more.")
         require_choice("model.objective.loss", loss, ("dapo", "grpo", "dr_grpo"))
         require_choice("model.objective.ratio", ratio, ("token", "sequence"))
         self.rewards = Rewards(rewards, reward_weights, reward_timeout)
         self.init_args["rewards"] = [reward.stored for reward in self.rewards.each]
-        for name in ("reward_timeout", "engine"):  # they may change when the run resumes
+        for name in ("reward_timeout", "engine", "importance_cap", "max_sampler_gap"):  # a resume may change them
             self.init_args.pop(name, None)
         engine = engine and configured(Engine, engine, "model.objective.engine")
         self.rollouts = self.rollouts_class(
@@ -87,24 +97,53 @@ class GRPO(Objective):
         self.kind = loss
         self.bounds = (1 - clip, 1 + (clip_high or clip))
         self.ratio = ratio
+        self.importance_cap = importance_cap
+        self.max_sampler_gap = max_sampler_gap
 
     def variants(self, row: Row) -> list[Row]:
         require_usable(row, self.rewards.each)
         return [row]
 
     def learns_from(self, sample: Sample) -> bool:
-        return bool(sample.values["advantage"] or self.beta)
+        is_only_compared = self.rollouts.owes_comparison and self.rollouts.is_flat
+        return bool(sample.values["advantage"] or self.beta or is_only_compared)
 
     def prepare(self, batches: list[Batch], policy: Policy) -> None:
         if "old_log_probs" in policy.state:
-            for batch in batches:
-                old = [policy.state["old_log_probs"][_cells(row)] for row in batch.pack.rows]
-                batch.pack.extras |= {"old": upload(torch.cat(old), batch.pack.input_ids.device)} if old else {}
-        elif self.rollouts.updates > 1:
-            _note_old_log_probs(batches, policy)
+            for name in _KEPT.keys() & policy.state.keys():
+                _restore(name, batches, policy)
+        elif self.rollouts.updates > 1 or self.rollouts.owes_comparison:
+            self._look_at_fresh_samples(batches, policy)
         if self.beta:
             for batch, log_probs in zip(batches, policy.log_probs(batches, reference=True), strict=True):
                 batch.pack.extras["reference"] = log_probs
+
+    def _look_at_fresh_samples(self, batches: list[Batch], policy: Policy) -> None:
+        """With the weights that drew them."""
+        old = {place: found for place, found in enumerate(policy.log_probs(batches)) if batches[place].pack.rows}
+        extras = {place: batches[place].pack.extras for place in old if self._has_engine_figures(batches[place].pack)}
+        gaps = {place: old[place] - of_pack[_SAMPLED] for place, of_pack in extras.items()}
+        if self.rollouts.owes_comparison and any(policy.from_every_rank(bool(old))):
+            self._require_small_gap(list(gaps.values()), policy)
+            self.rollouts.owes_comparison = False
+        if self.rollouts.updates > 1:
+            _keep("old_log_probs", old, batches, policy)
+        if self.rollouts.updates > 1 and self.rollouts.engine:
+            _keep("engine_gaps", gaps, batches, policy)
+
+    def _has_engine_figures(self, pack: Pack) -> bool:
+        return self.rollouts.engine is not None and _SAMPLED in pack.extras
+
+    def _require_small_gap(self, gaps: list[Tensor], policy: Policy) -> None:
+        ranks = policy.from_every_rank([(float(of_pack.abs().sum()), len(of_pack)) for of_pack in gaps])
+        total = sum(of_pack for of_rank in ranks for of_pack, _ in of_rank)
+        tokens = sum(count for of_rank in ranks for _, count in of_rank)
+        if tokens and not total / tokens <= self.max_sampler_gap:
+            raise EngineError(
+                f"The engine's log-probabilities differ from training's by {total / tokens:.3g} for each token, and "
+                f"model.objective.max_sampler_gap is {self.max_sampler_gap:g}. It samples from another model: check "
+                "that it serves the run's base, in the same revision and quantization. If it does, raise that limit."
+            )
 
     def loss(self, scored: Scored, step: StepTotals) -> Terms:
         pack = scored.pack
@@ -125,8 +164,14 @@ class GRPO(Objective):
         clipped = ratio.clamp(*self.bounds) * advantages
         losses = -torch.minimum(free, clipped)
         terms = {}
-        if "sampled_log_probs" in pack.extras:
-            terms["sampler_gap"] = logged((log_probs - scored.values("sampled_log_probs")).abs())
+        gaps = pack.extras.get("engine_gaps")
+        if _SAMPLED in pack.extras:
+            fresh_gaps = log_probs.detach() - scored.values(_SAMPLED)
+            terms["sampler_gap"] = logged(fresh_gaps.abs())
+            gaps = fresh_gaps if self.rollouts.engine else None
+        if gaps is not None:  # truncated importance sampling: the samples are the engine's, and not quite ours
+            losses = losses * gaps.exp().clamp(max=self.importance_cap)
+            terms["capped_share"] = logged(gaps.exp() > self.importance_cap)
         if self.rollouts.updates > 1:
             terms["clipped_share"] = logged(clipped < free)
         if self.beta:
@@ -147,15 +192,21 @@ def _cells(row: PackedRow) -> tuple[int, int, slice]:
     return int(row.values["group"]), row.variant, slice(row.labels)
 
 
-def _note_old_log_probs(batches: list[Batch], policy: Policy) -> None:
-    """Those of the weights that drew the samples, for the later updates. The samples of the next rows clear them."""
+def _keep(name: str, by_batch: dict[int, Tensor], batches: list[Batch], policy: Policy) -> None:
+    """A value for each label, for the later updates. The samples of the next rows clear them."""
     found = []
-    for batch, log_probs in zip(batches, policy.log_probs(batches), strict=True):
-        rows = batch.pack.rows
-        by_row = log_probs.cpu().split([row.labels for row in rows]) if rows else ()
-        found += [(_cells(row), values.tolist()) for row, values in zip(rows, by_row, strict=True)]
+    for place, values in by_batch.items():
+        rows = batches[place].pack.rows
+        by_row = values.cpu().split([row.labels for row in rows])
+        found += [(_cells(row), of_row.tolist()) for row, of_row in zip(rows, by_row, strict=True)]
     table = torch.zeros(policy.state["ids"].shape)
     for of_rank in policy.from_every_rank(found):
-        for cells, values in of_rank:
-            table[cells] = torch.tensor(values)
-    policy.state["old_log_probs"] = table
+        for cells, of_row in of_rank:
+            table[cells] = torch.tensor(of_row)
+    policy.state[name] = table
+
+
+def _restore(name: str, batches: list[Batch], policy: Policy) -> None:
+    for pack in (batch.pack for batch in batches if batch.pack.rows):
+        values = torch.cat([policy.state[name][_cells(row)] for row in pack.rows])
+        pack.extras[_KEPT[name]] = upload(values, pack.input_ids.device)

@@ -1,7 +1,8 @@
 """Makes samples from prompts: an engine draws answers, episodes join them, and rewards grade them."""
 
-from vl_lightning.rollouts.engine import Drawn, Engine, Weights
+from vl_lightning.rollouts.engine import Drawn, Engine, EngineError, Setup, Weights
 from vl_lightning.rollouts.episode import Episode
 from vl_lightning.rollouts.playing import Rollouts
+from vl_lightning.rollouts.vllm.engine import VLLM
 
-__all__ = ["Drawn", "Engine", "Episode", "Rollouts", "Weights"]
+__all__ = ["VLLM", "Drawn", "Engine", "EngineError", "Episode", "Rollouts", "Setup", "Weights"]

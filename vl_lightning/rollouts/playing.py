@@ -79,6 +79,10 @@ class Rollouts:
         self._failures = Failures(self.rewards.names)
         self._failed_in_validation: set[str] = set()
         self._engine_failure: str | None = None
+        self.owes_comparison = False
+        """Whether the engine's log-probabilities have yet to be held against the trainer's, in this start."""
+        self.is_flat = False
+        """Whether no sample of this step, on any rank, has an advantage."""
 
     async def play(self, episode: Episode) -> None:
         await episode.answer()
@@ -104,6 +108,7 @@ class Rollouts:
         else:
             everywhere, rolled = self._fresh(prompts, keys, now, thinking)
         rolled.figures |= groups.figures(everywhere, self.rewards)
+        self.is_flat = rolled.figures.get("flat_groups") == 1
         places = {key: place for place, key in enumerate(everywhere)}
         by_prompt = zip(rolled.samples, keys, strict=True)
         rolled.samples = [self._graded(samples, everywhere[key], places[key]) for samples, key in by_prompt]

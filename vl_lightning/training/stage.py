@@ -13,7 +13,9 @@ from vl_lightning.checkpoint.io import SNAPSHOT
 from vl_lightning.checkpoint.weights import weights_in
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.errors import require
-from vl_lightning.files import atomic_folder, file_digest
+from vl_lightning.files import file_digest
+from vl_lightning.record import recorded_folder
+from vl_lightning.rollouts import Setup
 from vl_lightning.strategies.placement import from_every_rank, placement_of
 from vl_lightning.strategies.reference import Reference
 from vl_lightning.training.averaging import Averaging
@@ -105,6 +107,25 @@ class Stage:
             start = self._trained.origin
             description = describe_run(self._output.folder, self._settings, self._data, start, self._so_far)
             self._trained.description = replace(description, arguments=arguments)
+            self._start_engine()
+
+    def _start_engine(self) -> None:
+        rollouts = self._settings.objective.rollouts
+        if not (rollouts and rollouts.engine):
+            return
+        tuning = self._data.needs.tuning
+        setup = Setup(
+            folder=self._output.folder.served,
+            encoder=self._data.encoder,
+            prompts=self._data.dataset("train"),
+            temperature=rollouts.temperature,
+            peft_config=tuning.targets.peft_config(tuning.spec.name),
+            vision_modules=tuning.spec.family.vision_modules,
+            rank=self.trainer.global_rank,
+            from_every_rank=from_every_rank,
+        )
+        rollouts.engine.start(setup)
+        rollouts.owes_comparison = True
 
     def step(self, reference: Reference | None) -> Step:
         """For the split that the Trainer is at."""
@@ -120,7 +141,7 @@ class Stage:
         weights = self._trained.gathered(placement_of(self.trainer.strategy))
         if self.trainer.is_global_zero:
             snapshot = adapter_snapshot(self._trained, self._data.needs.tuning, weights, self.trainer.global_step, {})
-            with atomic_folder(Path(folder)) as draft:
+            with recorded_folder(Path(folder)) as draft:
                 write_adapter(draft, snapshot.weights, snapshot.peft_config, snapshot.description)
         self.trainer.strategy.barrier()
 

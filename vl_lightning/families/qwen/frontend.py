@@ -10,10 +10,11 @@ import numpy as np
 from torch import Tensor
 from transformers import PretrainedConfig, ProcessorMixin
 
-from vl_lightning.data.frontend import Frontend, Markers
+from vl_lightning.data.frontend import Folded, Frontend, Markers
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.sample import Media, Sample
 from vl_lightning.families.qwen.batches import BatchPreset
+from vl_lightning.families.qwen.folding import set_timing, split_stamp, stamp, stamped_timing, unchanged_pictures
 from vl_lightning.families.qwen.media import QwenPlanner, configure_processor
 from vl_lightning.pack import Grid
 
@@ -71,7 +72,7 @@ class QwenFrontend(Frontend):
     def with_media(self, text: str, media: Sequence[Media]) -> str:
         if self.video_time != "stamps" or _VIDEO not in text:
             return text
-        stamped = ("".join(f"<{time:.1f} seconds>{_VIDEO}" for time in item.times) for item in media if item.is_video)
+        stamped = ("".join(stamp(time) + _VIDEO for time in item.times) for item in media if item.is_video)
         return re.sub(re.escape(_VIDEO), lambda _: next(stamped, _VIDEO), text)
 
     def runs(self, grid: Grid) -> int:
@@ -88,6 +89,35 @@ class QwenFrontend(Frontend):
         patch = self.patch
         cells = patches.view(steps, height // merge, width // merge, merge, merge, 3, -1, patch, patch)[0, ..., 0, :, :]
         return cells.permute(4, 0, 2, 5, 1, 3, 6).reshape(3, height * patch, width * patch)
+
+    def frames(self, patches: Tensor, media: Media) -> Tensor:
+        steps, height, width = media.grid
+        merge = self.merge
+        patch = self.patch
+        cells = patches.view(steps, height // merge, width // merge, merge, merge, 3, -1, patch, patch)
+        frames = cells.permute(0, 6, 5, 1, 3, 7, 2, 4, 8).reshape(-1, 3, height * patch, width * patch)
+        return frames if media.is_video else frames[:1]
+
+    def folded(self, prompt: Sample, processor: ProcessorMixin) -> Folded:
+        ids = prompt.input_ids.tolist()
+        folded = Folded(processor=unchanged_pictures(self.patch * self.merge))
+        done = 0
+        for item, start, stop in self.media_spans(prompt):
+            if item.is_video and self.video_time == "stamps":  # its placeholder takes in the stamps and the markers
+                before, first_stamp = split_stamp(ids[done : start - 1], item.times[0], processor.tokenizer)
+                folded.add(before)
+                placeholder = [self.vision_start_id, self.video_id, self.vision_end_id]
+                folded.add(placeholder, first_stamp + ids[start - 1 : stop + 1])
+                set_timing(folded, stamped_timing(item, self.frames_per_step))
+                done = stop + 1
+                continue
+            folded.add(ids[done:start])
+            folded.add([ids[start]], ids[start:stop])
+            if item.is_video and self.video_time == "positions":
+                set_timing(folded, {"fps": self.frames_per_step / item.seconds_per_step})
+            done = stop
+        folded.add(ids[done:])
+        return folded
 
     def positions(self, sample: Sample) -> np.ndarray:
         """M-RoPE: one count for text, and time, height and width within media."""
