@@ -31,7 +31,7 @@ LAYERS = [
     {"run_folder", "record", "earlier_rows", "templates"},
     {"migrations"},
     {"data"},
-    {"pack", "options", "configured", "files", "locks", "hub", "console", "signals", "errors"},
+    {"pack", "options", "configured", "files", "locks", "hub", "console", "signals", "errors", "rounding"},
 ]
 
 

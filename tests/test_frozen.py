@@ -83,6 +83,7 @@ def test_a_moved_run_whose_rows_now_read_otherwise_goes_on_and_says_so(frozen):
     held_out = [json.loads(line)["row"] for line in (run / "val_predictions.jsonl").read_text().splitlines()]
     result = run_cli("fit", "--config", run / "config.yaml", "--trainer.max_steps=4")
     assert result.code == 0, result.err
+    assert result.out.count("Changed after step 2") == 1  # the steps
     assert "under the corrected reading" in result.out and "best val/exact_match starts anew" in result.out
     lines = [json.loads(line) for line in (run / "val_predictions.jsonl").read_text().splitlines()]
     assert [line["row"] for line in lines] == held_out and lines[0]["question"] == "H2\nQ2?"

@@ -233,8 +233,9 @@ class Assistant:
                 network.eval()
                 if encoder.token_loss:
                     seeds = [[int(torch.randint(1 << 62, ())) if options.temperature else 0]]
-                    request = Request(encoder.vocabulary, options, seeds)
-                    [[[answer]]] = network.sample([pack], None, request, keep=True)
+                    request = Request(encoder.vocabulary, options, seeds, options.answers)
+                    [[[first, *others]]] = network.sample([pack], None, request, keep=True)
+                    answer = first._replace(others=others)
                 if network.heads:
                     by_head = network(pack=pack, predict=True, with_hidden=False).head_predictions
                     of_heads = {name: values[0] for name, values in by_head.items()}

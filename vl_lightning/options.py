@@ -165,11 +165,19 @@ class Generation:
     """Above 1 discourages tokens that have occurred."""
     thinking: bool = False
     """Let a model with a thinking template reason before it answers."""
+    stop: list[str] = field(default_factory=list)
+    """An answer ends before the first of these texts."""
+    answers: int = 1
+    """How many `predict` draws for each row. More than one needs a temperature."""
 
     def __post_init__(self) -> None:
         require_positive(
             "model.generation", max_new_tokens=self.max_new_tokens, repetition_penalty=self.repetition_penalty
         )
+        require_positive("model.generation", answers=self.answers)
+        require(self.answers == 1 or self.temperature, "model.generation.answers needs a temperature above 0.")
+        is_list = isinstance(self.stop, list | tuple) and all(isinstance(text, str) and text for text in self.stop)
+        require(is_list, "model.generation.stop must be a list of texts, none of them empty.")
         require(self.temperature >= 0 and self.top_k >= 0, "model.generation.temperature and top_k must be 0 or more.")
         require(0 < self.top_p <= 1, f"model.generation.top_p is {self.top_p}; it must be above 0 and at most 1.")
 

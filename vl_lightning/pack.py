@@ -117,6 +117,8 @@ class Generated(NamedTuple):
     log_probs: Sequence[float] = ()
     entropies: Sequence[float] = ()
     """Of each id, and of what it was drawn from. There are none for ids that were chosen greedily."""
+    others: Sequence["Generated"] = ()
+    """Further answers to the same row, where several were asked for."""
 
 
 @dataclass

@@ -132,7 +132,7 @@ def test_the_last_layer_makes_only_keys_and_values_where_nothing_reads(models, m
 def test_recomputation_leaves_out_each_block_s_last_projection(models, mixed, tmp_path):
     module = fit(models(), mixed[0], tmp_path, {"activation_checkpointing": True})
     with Watch() as forward:
-        loss = module.network(pack=pack_of(module)).log_probs.sum()
+        loss = module.network(pack=pack_of(module), with_hidden=False).log_probs.sum()
     with Watch() as backward:
         loss.backward()
     layers = module.model.config.text_config.num_hidden_layers

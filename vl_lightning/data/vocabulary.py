@@ -25,9 +25,29 @@ class Vocabulary:
         banned[self._banned] = True
         return banned
 
-    def answer(self, ids: list[int], log_probs: Sequence[float], entropies: Sequence[float], opening: str) -> Generated:
-        """From what was drawn, up to an end token. Box tokens and the user's own tokens are part of the text."""
+    def has_ended(self, ids: list[int], stop: Sequence[str]) -> bool:
+        """With its last token."""
+        if ids[-1] in self.ends or not stop:
+            return ids[-1] in self.ends
+        tail = self._text(ids[-max(len(text.encode()) for text in stop) :])  # a token has at least a byte
+        return any(text in tail for text in stop)
+
+    def answer(
+        self,
+        ids: list[int],
+        log_probs: Sequence[float],
+        entropies: Sequence[float],
+        opening: str,
+        stop: Sequence[str] = (),
+    ) -> Generated:
+        """From what was drawn, up to an end token or a stop string. The text has neither."""
         end = next((place for place, token in enumerate(ids) if token in self.ends), len(ids))
-        text = self._structure.sub("", self.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False))
-        text = opening + text.removeprefix(self._markers.before_answer)
-        return Generated(text, end == len(ids), ids[: end + 1], log_probs[: end + 1], entropies[: end + 1])
+        text = self._text(ids[:end])
+        stops = [text.index(item) for item in stop if item in text]
+        text = opening + text[: min(stops, default=len(text))].removeprefix(self._markers.before_answer)
+        is_cut = end == len(ids) and not stops
+        return Generated(text, is_cut, ids[: end + 1], log_probs[: end + 1], entropies[: end + 1])
+
+    def _text(self, ids: list[int]) -> str:
+        """Box tokens and the user's own tokens are part of it."""
+        return self._structure.sub("", self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -1,20 +1,16 @@
-"""Puts merged weights into a 16-bit type without losing a small update."""
+"""Measures what a merge into a 16-bit type does to the update."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from vl_lightning.rounding import rounded_by_chance
+
 NARROW = (torch.bfloat16, torch.float16)
 
 
 class Rounding:
-    """Rounding to the nearest value undoes each change below half a step of the type, which is most of a small update.
-
-    So each value goes up or down by chance, in proportion to where it lies between the two. That keeps the update in
-    the mean, and adds noise that is independent from weight to weight.
-    """
-
     def __init__(self) -> None:
         self._update_squares = 0.0
         self._kept_by_chance = 0.0
@@ -25,12 +21,7 @@ class Rounding:
         nearest = exact.to(dtype)
         if dtype not in NARROW:
             return nearest
-        error = exact - nearest
-        beyond = torch.nextafter(nearest, torch.where(error > 0, math.inf, -math.inf).to(dtype))
-        chance = error / (beyond.float() - nearest.float())
-        draws = torch.rand(exact.shape, generator=torch.Generator().manual_seed(seed))
-        rounded = torch.where(draws < chance, beyond, nearest)
-
+        rounded = rounded_by_chance(exact.clone(memory_format=torch.contiguous_format), dtype, seed)
         update = exact - base
         self._update_squares += float(update.square().sum())
         self._kept_by_chance += float((update * (rounded.float() - base)).sum())

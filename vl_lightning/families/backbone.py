@@ -2,62 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from vl_lightning.pack import Grid, Pack
+from vl_lightning.families.passes import PackPass, Staged, TokenPass
+from vl_lightning.families.token_layers import NotPlain, TokenLayer
+from vl_lightning.pack import Grid
 
 OUTPUT_MATRIX = "lm_head"
-
-
-@dataclass
-class PackPass:
-    """One pass over a pack. It travels down to every layer as the keyword argument `pack_pass`."""
-
-    pack: Pack
-    deeper_features: list[Tensor]
-    """(media tokens, hidden) for each level of the features but the first."""
-    kept: "Kept | None" = None
-    """Given before sampling, for the layers to fill."""
-    is_pruned: bool = False
-    """Only the final states at `pack.read_positions` are wanted."""
-    derived: dict[str, Any] = field(default_factory=dict)
-    """What the first layer has worked out from the pack, for the others."""
-
-
-@dataclass
-class Kept:
-    """What the tokens after a prompt need of it, by layer."""
-
-    keys_and_values: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """(L, heads, size) each."""
-    states: dict[int, tuple[Tensor, ...]] = field(default_factory=dict)
-    """Of recurrent layers: (rows, ...) each."""
-
-
-class TokenPass(Protocol):
-    """One further token of each sample. It travels down to every layer as the keyword argument `token_pass`."""
-
-    states: dict[int, tuple[Tensor, ...]]
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """(samples, heads, size) each -> the same."""
-
-
-Stage = TypeVar("Stage", bound=Callable[..., Any])
-
-
-class Fuse(Protocol):
-    def __call__(self, stage: Stage) -> Stage:
-        """Compiles a function of a block and of tensors whose first axis may have any length."""
-
-
-Staged = Callable[..., Tensor]
-"""A block's forward pass as (fuse, block, a seed of dropout for each token, the arguments of the stock block)."""
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *settings: Any) -> None:
@@ -111,6 +67,22 @@ class Backbone(ABC):
     def staged(self, block: nn.Module) -> Staged | None:
         """The block in a form that compiles. None if there is none."""
         return None
+
+    def token_layers(self, dtype: torch.dtype) -> list[TokenLayer] | None:
+        """The decoder layers with their present weights, for sampling. None: the stock ones must run."""
+        try:
+            return [self.token_layer(block).cast(dtype) for block in self.language.layers]
+        except NotPlain:
+            return None
+
+    def token_layer(self, block: nn.Module) -> TokenLayer:
+        """Raises NotPlain for a kind of layer that has no such form."""
+        raise NotPlain
+
+    def rotation(self, embeddings: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """(1, L, hidden) and (axes, L) -> the (L, rotated size) cosines and sines, for `token_layers`."""
+        cos, sin = self.language.rotary_emb(embeddings, positions[:, None] if len(positions) > 1 else positions)
+        return cos[0], sin[0]
 
     def state_values(self) -> int:
         """The size of one sample's recurrent states, in all layers."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from vl_lightning.families.backbone import Fuse, PackPass
+from vl_lightning.families.passes import Fuse, PackPass
 from vl_lightning.families.projection import project
 
 
@@ -74,13 +74,21 @@ def mlp(module: Any, x: Tensor, seed: Tensor) -> Tensor:
 
 def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """(L, heads, size) and (L, rotated size)."""
-    half = cos.shape[-1] // 2
-    turned = states[..., : 2 * half]
-    rest = states[..., 2 * half :]
-    swapped = turned.unflatten(-1, (2, half)).flip(-2).flatten(-2)
-    sign = torch.where(torch.arange(2 * half, device=sin.device) < half, -1, 1)
-    turned = turned * cos[:, None] + swapped * (sin * sign)[:, None]
-    return torch.cat([turned, rest], dim=-1) if rest.shape[-1] else turned
+    return turned(states, cos, signed(sin))
+
+
+def signed(sin: Tensor) -> Tensor:
+    size = sin.shape[-1]
+    return sin * torch.where(torch.arange(size, device=sin.device) < size // 2, -1, 1)
+
+
+def turned(states: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    size = cos.shape[-1]
+    front = states[..., :size]
+    rest = states[..., size:]
+    swapped = front.unflatten(-1, (2, size // 2)).flip(-2).flatten(-2)
+    front = front * cos[:, None] + swapped * signed_sin[:, None]
+    return torch.cat([front, rest], dim=-1) if rest.shape[-1] else front
 
 
 def stock(module: nn.Module, *inputs: Tensor) -> Tensor:

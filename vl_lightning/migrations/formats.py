@@ -17,6 +17,9 @@ FORMAT_VERSION = 2
 FIRST_FORMAT = "first_format"
 """The key under which a description or state keeps what only the run's data can settle."""
 
+LATER_GENERATION = {"stop": [], "answers": 1}
+"""The settings that version 1 lacked, as it behaved."""
+
 _SFT = {"class_path": "vl_lightning.objectives.SFT", "init_args": {}}
 _DEFAULT_ANSWER_TOKENS = 256
 _CONFIG_HEADER = "# vl_lightning config, format version 1\n"
@@ -105,6 +108,10 @@ def upgraded_state(state: dict[str, Any], path: Path) -> dict[str, Any]:
         "best": _best_checkpoint(state["callbacks"]),
         FIRST_FORMAT: True,
     }
+    if "model" in state.get("settings", {}):
+        model = state["settings"]["model"]
+        model = model | {"generation": model["generation"] | LATER_GENERATION}
+        added["settings"] = state["settings"] | {"model": model}
     return {"settings": {}, "scored_on": None, "plateau_schedulers": []} | state | added
 
 

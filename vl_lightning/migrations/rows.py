@@ -9,7 +9,7 @@ from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.sample import Sample
 from vl_lightning.errors import UserError
 from vl_lightning.files import digest, read_json
-from vl_lightning.migrations.formats import FIRST_FORMAT, run_around
+from vl_lightning.migrations.formats import FIRST_FORMAT, LATER_GENERATION, run_around
 from vl_lightning.migrations.held_out import first_format_held_out, first_format_media_fingerprint
 
 _DATA = "the training data (data.train)"
@@ -68,7 +68,8 @@ def why_scores_differ(state: dict[str, Any], metric: str, val: Dataset | None, g
         return f"This release has corrected how {metric} is scored"
     generation = None
     if generates and state["settings"]:
-        fields = ", ".join(f"{key}={value!r}" for key, value in state["settings"]["model"]["generation"].items())
+        stored = state["settings"]["model"]["generation"]
+        fields = ", ".join(f"{key}={value!r}" for key, value in stored.items() if key not in LATER_GENERATION)
         generation = f"Generation({fields})"
     rows = val and (val.fingerprint, first_format_media_fingerprint(val))
     return "" if state["scored_on"] in (None, digest(rows, generation)) else "The validation rows read otherwise"

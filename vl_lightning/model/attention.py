@@ -12,7 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
 
 from vl_lightning.errors import require
-from vl_lightning.families.backbone import PackPass
+from vl_lightning.families.passes import PackPass
 from vl_lightning.pack import Visibility
 
 _NAME = "vl_lightning_packed"
@@ -56,7 +56,7 @@ def _attention(
     scale = kwargs["scaling"]
     dropout = kwargs.get("dropout", 0.0)
     if "token_pass" in kwargs:
-        return kwargs["token_pass"].attend(module.layer_idx, query, key, value, scale)[None], None
+        return kwargs["token_pass"].attentions[module.layer_idx](query, key, value, scale)[None], None
     pack_pass: PackPass = kwargs["pack_pass"]
     if pack_pass.kept:
         pack_pass.kept.keys_and_values[cast(int, module.layer_idx)] = key, value

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from vl_lightning.batching.feature_cache import FeatureCache
-from vl_lightning.families.backbone import PackPass, wrap_forward
+from vl_lightning.families.backbone import wrap_forward
 from vl_lightning.families.family import Family
+from vl_lightning.families.passes import PackPass
 from vl_lightning.heads.base import Head
 from vl_lightning.heads.runner import Heads
 from vl_lightning.model.attention import register_packed_attention, require_within_window
@@ -18,9 +19,9 @@ from vl_lightning.model.decoding import Prompts
 from vl_lightning.model.last_layer import LastLayerPruning
 from vl_lightning.model.lean import make_lean
 from vl_lightning.model.log_probs import LogProbs
-from vl_lightning.model.memory import packs_to_sample_at_once
-from vl_lightning.model.sampling import Request, draw
+from vl_lightning.model.sampling import Request, Sampler
 from vl_lightning.model.token_rows import TokenRows, replace_rows
+from vl_lightning.model.token_step import Speedups
 from vl_lightning.model.tower import Tower
 from vl_lightning.pack import Generated, Pack, Visibility
 
@@ -63,6 +64,7 @@ class Network(nn.Module):
         self._router_logits: list[Tensor] | None = None
         self.prunes_last_layer = not router_loss
         pruning = LastLayerPruning(self.backbone)  # within the block, so that recomputing it prunes alike
+        self.speedups = Speedups()
         self.blocks = Blocks(self.backbone)
         if not dropout:
             _remove_lora_dropout(model)
@@ -125,21 +127,11 @@ class Network(nn.Module):
         asked = [pack.prompts or pack for pack in packs]
         longest = max(length for pack in asked for length in pack.visibility.row_lengths) + request.options.longest
         require_within_window(self.model.config, longest, "A prompt with max_new_tokens")
-        at_once = packs_to_sample_at_once(self.backbone, asked, request.copies, request.options.longest)
-        at_once = min(request.all_ranks(at_once)) if request.all_ranks else at_once
-        results = []
-        for first in range(0, len(packs), at_once):
-            prompts = []
-            seeds: list[int | None] = []
-            for pack, prompt, of_pack in list(zip(packs, asked, request.seeds, strict=True))[first : first + at_once]:
-                prompts.append(Prompts(prompt, *self._embedded(prompt, self.tower(pack, cache, keep))))
-                seeds += [of_pack[row.place] for row in prompt.rows] or [None]
-            drawn = iter(draw(self.backbone, prompts, seeds, request))
-            for prompt, _, _ in prompts:
-                groups = [[next(drawn) for _ in range(request.copies)] for _ in prompt.visibility.segments]
-                by_place = {row.place: group for row, group in zip(prompt.rows, groups, strict=False)}
-                results.append([by_place[place] for place in sorted(by_place)])
-        return results
+
+        def embedded(number: int) -> Prompts:
+            return Prompts(asked[number], *self._embedded(asked[number], self.tower(packs[number], cache, keep)))
+
+        return Sampler(self.backbone, self.speedups, request, packs[0].input_ids.device).answers(asked, embedded)
 
     def _embedded(self, pack: Pack, features: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         """(1, L, hidden), and the features that go into later layers."""

@@ -12,13 +12,18 @@ from transformers import PreTrainedTokenizerBase
 from vl_lightning.data.frontend import Markers
 from vl_lightning.data.vocabulary import Vocabulary
 from vl_lightning.families.backbone import Backbone
-from vl_lightning.model.decoding import Decoder, PackedDecoder, PaddedDecoder, Prompts
-from vl_lightning.model.memory import full_shape
+from vl_lightning.model import memory
+from vl_lightning.model.choosing import Chooser
+from vl_lightning.model.decoding import Decoder, Draft, PaddedDecoder, PagedDecoder, Prompts
+from vl_lightning.model.lean import compute_dtype
+from vl_lightning.model.pages import PAGE, page_dtype
+from vl_lightning.model.token_step import Speedups, TokenStep
 from vl_lightning.options import Generation
-from vl_lightning.pack import Generated, upload
+from vl_lightning.pack import Generated, Pack, upload
 
 _TOKENS_BETWEEN_LOOKS = {"cpu": 1}  # elsewhere, a look at which samples have ended waits for the device
 _USUAL_TOKENS_BETWEEN_LOOKS = 8
+_MOST_SLOTS = 256
 
 
 @dataclass
@@ -50,103 +55,87 @@ def generation_arguments(tokenizer: PreTrainedTokenizerBase, markers: Markers, o
     }
 
 
-def draw(
-    backbone: Backbone, prompts: Sequence[Prompts], seeds: Sequence[int | None], request: Request
-) -> list[Generated]:
-    """`seeds` has one for each segment of the packs, and None for a filler's. Each gets `copies` samples."""
-    copies = request.copies
-    steps = request.options.longest
-    count = len(seeds) * copies
-    device = prompts[0].embeddings.device
-    decoder: Decoder = (PackedDecoder if backbone.packs_attention else PaddedDecoder)(backbone, prompts, copies, steps)
-    chooser = _Chooser(request, prompts, seeds, full_shape(backbone.model.lm_head.weight)[0])
-    ends = upload(np.array(request.vocabulary.ends), device)
-    tokens = torch.zeros(steps, count, dtype=torch.long, device=device)
-    figures = torch.zeros(steps, count, 2, device=device)  # log-probability and entropy
-    live = torch.arange(count, device=device)
-    ended = upload(np.repeat([seed is None for seed in seeds], copies), device)
-    between_looks = _TOKENS_BETWEEN_LOOKS.get(device.type, _USUAL_TOKENS_BETWEEN_LOOKS)
-    for step in range(steps):
-        ids, of_ids = chooser(backbone.model.lm_head(decoder.hidden).float(), live, step)
-        tokens[step].index_copy_(0, live, ids)
-        if of_ids is not None:
-            figures[step].index_copy_(0, live, of_ids)
-        ended = ended | (ids[:, None] == ends).any(dim=1)
-        if step == steps - 1:
-            break
-        if (step + 1) % between_looks == 0:
-            going = np.flatnonzero(np.logical_not(ended.tolist()))
-            if not any(request.all_ranks(len(going)) if request.all_ranks else [len(going)]):
-                break
-            going = going if len(going) else np.arange(1)  # one stays, to keep step with the other ranks
-            if len(going) < len(live):
-                decoder.keep(going)
-                kept = upload(going, device)
-                live = live[kept]
-                ended = ended[kept]
-                ids = ids[kept]
-        decoder.step(ids)
-    openings = [opening for pack, _, _ in prompts for opening in [row.opening for row in pack.rows] or [""]]
-    by_sample = figures.permute(1, 2, 0).tolist() if request.options.temperature else [((), ())] * count
-    answers = []
-    for sample, (drawn, (log_probs, entropies)) in enumerate(zip(tokens.T.tolist(), by_sample, strict=True)):
-        answers.append(request.vocabulary.answer(drawn, log_probs, entropies, openings[sample // copies]))
-    return answers
+class Sampler:
+    """One request. Packs of prompts are taken up as there is room, and all their samples grow in one batch."""
 
+    def __init__(self, backbone: Backbone, speedups: Speedups, request: Request, device: torch.device) -> None:
+        self._backbone = backbone
+        self._request = request
+        self._options = request.options
+        self._device = device
+        self._chooser = Chooser(request.options, request.vocabulary)
+        self._decoder: Decoder = PaddedDecoder(backbone)
+        if backbone.packs_attention:
+            step = TokenStep(backbone, speedups, is_sharded=request.all_ranks is not None)
+            self._decoder = PagedDecoder(backbone, step, request.copies, *_limits(backbone, device))
 
-class _Chooser:
-    """Logits -> tokens. All random numbers are drawn beforehand, on the host, from each sample's own seed."""
+    def answers(self, packs: Sequence[Pack], embedded: Callable[[int], Prompts]) -> list[list[list[Generated]]]:
+        """By pack, row (in the order of their `place`s) and copy. `embedded` takes a pack's number."""
+        between_looks = _TOKENS_BETWEEN_LOOKS.get(self._device.type, _USUAL_TOKENS_BETWEEN_LOOKS)
+        by_pack: list[list[Draft]] = []
+        while True:
+            while len(by_pack) < len(packs) and all(self._on_all_ranks(self._decoder.has_room())):
+                by_pack.append(self._start(embedded(len(by_pack)), self._request.seeds[len(by_pack)]))
+            drafts = self._decoder.arrange(between_looks)
+            left = max((self._options.longest - len(draft.ids) for draft in drafts if draft), default=0)
+            steps = max(self._on_all_ranks(min(left, between_looks)))
+            if not steps:
+                return [self._by_place(pack, drafts) for pack, drafts in zip(packs, by_pack, strict=True)]
+            ids = upload(np.array([draft.ids[-1] if draft else 0 for draft in drafts]), self._device)
+            self._grow(drafts, steps, ids, self._decoder.step)
 
-    def __init__(self, request: Request, prompts: Sequence[Prompts], seeds: Sequence[int | None], size: int) -> None:
-        self._options = options = request.options
-        device = prompts[0].embeddings.device
-        self._seen: Tensor | None = None
-        if options.temperature:
-            generators = [np.random.default_rng([seed or 0, copy]) for seed in seeds for copy in range(request.copies)]
-            uniform = np.stack([generator.random(options.longest, np.float32) for generator in generators])
-            self._uniform = upload(uniform, device)
-            self._banned = upload(request.vocabulary.banned(size), device)
-        if options.repetition_penalty != 1:
-            rows = [
-                row
-                for pack, _, _ in prompts
-                for row in pack.input_ids[pack.visibility.visible].split(pack.visibility.row_lengths)
-            ]
-            self._seen = torch.zeros(len(rows), size, dtype=torch.bool, device=device)
-            for seen, row in zip(self._seen, rows, strict=True):
-                seen.index_fill_(0, row, True)
-            self._seen = self._seen.repeat_interleave(request.copies, dim=0)
+    def _on_all_ranks(self, value: Any) -> list[Any]:
+        return self._request.all_ranks(value) if self._request.all_ranks else [value]
 
-    def __call__(self, logits: Tensor, live: Tensor, step: int) -> tuple[Tensor, Tensor | None]:
-        """(live samples, vocabulary) -> their tokens. If those are drawn, also their log-probability and entropy."""
-        if self._seen is not None:
-            penalty = self._options.repetition_penalty
-            logits = torch.where(self._seen[live], torch.where(logits < 0, logits * penalty, logits / penalty), logits)
-        figures = None
-        if self._options.temperature:
-            ids, figures = self._drawn(logits, self._uniform[:, step][live])
-        else:
-            ids = logits.argmax(dim=1)
-        if self._seen is not None:
-            self._seen.view(-1).index_fill_(0, live * logits.shape[1] + ids, True)
-        return ids, figures
-
-    def _drawn(self, logits: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    def _start(self, prompts: Prompts, seeds: list[int]) -> list[Draft]:
+        """All random numbers are drawn now, on the host, from each sample's own seed."""
+        pack = prompts.pack
         options = self._options
-        scaled = logits / options.temperature
-        logits = scaled.masked_fill(self._banned, -torch.inf)
-        if options.top_k:
-            least = logits.topk(min(options.top_k, logits.shape[1])).values[:, -1:]
-            logits = logits.masked_fill(logits < least, -torch.inf)
-        probabilities = logits.softmax(dim=1)
-        if options.top_p < 1:
-            ordered, order = probabilities.sort(dim=1, descending=True)
-            ordered = ordered.masked_fill(ordered.cumsum(dim=1) - ordered >= options.top_p, 0)
-            probabilities = probabilities.scatter(1, order, ordered / ordered.sum(dim=1, keepdim=True))
-        cumulative = probabilities.cumsum(dim=1)
-        ids = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-        ids = ids.clamp(max=logits.shape[1] - 1)
-        # Rounding in the sum could land on a token that has no probability.
-        ids = torch.where(probabilities.gather(1, ids)[:, 0] > 0, ids[:, 0], probabilities.argmax(dim=1))
-        log_probs = scaled.log_softmax(dim=1).gather(1, ids[:, None])  # as training has them: with no token left out
-        return ids, torch.cat([log_probs, torch.special.entr(probabilities).sum(dim=1, keepdim=True)], dim=1)
+        ids = pack.input_ids.tolist() if options.repetition_penalty != 1 else []
+        drafts = []
+        for number, (row, tokens) in enumerate(zip(pack.rows, pack.visibility.rows(), strict=False)):
+            prompt_ids = [ids[token] for token in tokens] if ids else []
+            for copy in range(self._request.copies):
+                count = options.longest if options.temperature else 0
+                uniform = np.random.default_rng([seeds[row.place], copy]).random(count, np.float32)
+                drafts.append(Draft(number, copy, uniform, prompt_ids))
+        hidden = self._decoder.start(prompts, drafts)
+        rows = upload(np.array([draft.row for draft in drafts] or [0]), self._device)
+        self._grow([*drafts] or [None], 1, rows, lambda rows: hidden.index_select(0, rows))
+        return drafts
+
+    def _grow(self, drafts: list[Draft | None], steps: int, ids: Tensor, step: Callable[[Tensor], Tensor]) -> None:
+        """Waits for the device once, at the end. What a draft draws after its own end is dropped."""
+        chooser = self._chooser
+        chooser.prepare(drafts, steps, self._device)
+        drawn = []
+        for number in range(steps):
+            ids, figures = chooser(self._backbone.model.lm_head(step(ids)).float(), number)
+            # fp32 holds every id exactly
+            drawn.append(torch.cat([ids[:, None].float(), *figures], dim=1))
+        for draft, of_draft in zip(drafts, torch.stack(drawn, dim=1).tolist(), strict=True):
+            for token, *log_prob_and_entropy in of_draft:
+                if draft is None or draft.is_done:
+                    break
+                draft.ids.append(int(token))
+                draft.log_probs += log_prob_and_entropy[:1]
+                draft.entropies += log_prob_and_entropy[1:]
+                is_full = len(draft.ids) == self._options.longest
+                draft.is_done = is_full or self._request.vocabulary.has_ended(draft.ids, self._options.stop)
+
+    def _by_place(self, pack: Pack, drafts: list[Draft]) -> list[list[Generated]]:
+        answers: list[list[Generated]] = [[] for _ in pack.rows]
+        for draft in drafts:
+            row = pack.rows[draft.row]
+            drawn = (draft.ids, draft.log_probs, draft.entropies)
+            answers[row.place].append(self._request.vocabulary.answer(*drawn, row.opening, self._options.stop))
+        return answers
+
+
+def _limits(backbone: Backbone, device: torch.device) -> tuple[int, int]:
+    """The most slots and pages. Merged weights may take the last third of the memory."""
+    room = memory.USABLE * memory.free_bytes(device)
+    value_bytes = page_dtype(compute_dtype(backbone.language.embed_tokens.weight), device).itemsize
+    of_slot = memory.sampling_bytes(backbone, 0, 1, 0, value_bytes)
+    of_page = memory.sampling_bytes(backbone, 0, 1, PAGE, value_bytes) - of_slot
+    return min(_MOST_SLOTS, max(1, int(room / 6 / of_slot))), int(room / 2 / max(of_page, 1))

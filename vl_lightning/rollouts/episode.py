@@ -52,7 +52,9 @@ class Episode:
         engine = type(self._engine).__name__
         require(0 < len(ids) <= self.room, f"{engine} gave {len(ids)} tokens, where 1 to {self.room} were asked for.")
         require(len(drawn.log_probs) in (0, len(ids)), f"{engine} must give a log-probability for each id, or none.")
-        answer = self._encoder.vocabulary.answer(ids, drawn.log_probs, drawn.entropies, self.sample.opening)
+        answer = self._encoder.vocabulary.answer(
+            ids, drawn.log_probs, drawn.entropies, self.sample.opening, options.stop
+        )
         self.answers.append(answer)
         self.sample = self.sample.extended(answer.ids, is_learned=True)
         return answer
@@ -62,12 +64,15 @@ class Episode:
         require(not self._is_asked, "An episode can be told something only after an answer.")
         turn = Turn("user", tuple(part if isinstance(part, str) else _as_image(part) for part in parts))
         told = self._encoder.next_question(turn, self._options.thinking)
-        if len(told.input_ids) >= self.room:  # as after an answer that was cut off
+        ends = self._encoder.vocabulary.ends
+        closing = [] if self.answers[-1].ids[-1] in ends else ends[:1]  # after a stop string
+        ids = [*closing, *told.input_ids]
+        if len(ids) >= self.room:  # as after an answer that was cut off
             return False
         exchange = self.sample.exchange
         assert exchange is not None
         turns = (*exchange.turns, Turn("assistant", (self.answers[-1].text,)), turn)
-        longer = self.sample.extended(told.input_ids, is_learned=False, media=told.media)
+        longer = self.sample.extended(ids, is_learned=False, media=told.media)
         self.sample = replace(longer, opening=told.opening, exchange=replace(exchange, turns=turns))
         self._is_asked = True
         return True

@@ -94,6 +94,7 @@ class Builder:
                 "dropout": settings.objective.uses_dropout,
             }
             module.network = network = assemble(model, tuning, placement.gather, **options)
+        network.speedups.compile = settings.compile
         if self.dtype == torch.float16 and not placement.shards_optimizer:
             network.tower.use_fp32()
         placement.place(network, self.dtype)

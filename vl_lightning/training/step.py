@@ -133,9 +133,11 @@ class Step:
         for batch in batches:
             numbers = {row.place: row.number for row in batch.pack.rows}
             seeds.append([seed_of(run_seed(), numbers[place]) for place in sorted(numbers)])
-        drawn = self._draw([batch.pack for batch in batches], seeds, 1, self.data.generation)
-        for batch, answers in zip(batches, drawn, strict=True):
-            batch.answers = [answer for [answer] in answers]
+        options = self.data.generation
+        copies = options.answers if self.split == "predict" else 1
+        drawn = self._draw([batch.pack for batch in batches], seeds, copies, options)
+        for batch, by_place in zip(batches, drawn, strict=True):
+            batch.answers = [first._replace(others=others) for first, *others in by_place]
 
     def _draw(
         self, packs: list[Pack], seeds: list[list[int]], copies: int, options: Generation

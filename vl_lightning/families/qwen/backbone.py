@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel, vision_utils
 
 from vl_lightning.families import stages
-from vl_lightning.families.backbone import Backbone, PackPass, Staged, TokenPass, wrap_forward
+from vl_lightning.families.backbone import Backbone, wrap_forward
+from vl_lightning.families.passes import PackPass, Staged, TokenPass
 from vl_lightning.families.qwen import layers, recurrence
+from vl_lightning.families.token_layers import AttentionLayer, TokenLayer
 from vl_lightning.pack import Grid, upload
 
 
@@ -46,6 +48,10 @@ class QwenBackbone(Backbone):
         if not self.packs_attention:
             return None
         return recurrence.staged_layer if hasattr(block, "linear_attn") else stages.decoder_layer
+
+    def token_layer(self, block: nn.Module) -> TokenLayer:
+        kind = recurrence.RecurrentLayer if hasattr(block, "linear_attn") else AttentionLayer
+        return kind.of(block, self.plain_norms)
 
     def features(self, patches: Tensor, grids: list[Grid], merged: bool) -> Tensor:
         tower = self.tower

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vl_lightning.families import stages
-from vl_lightning.families.backbone import Fuse, PackPass
+from vl_lightning.families.passes import Fuse, PackPass
 from vl_lightning.families.projection import project
 
 

@@ -15,8 +15,9 @@ from torch import Tensor
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule, torch_recurrent_gated_delta_rule
 
 from vl_lightning.families import stages
-from vl_lightning.families.backbone import Fuse, PackPass, TokenPass
+from vl_lightning.families.passes import Fuse, PackPass, TokenPass
 from vl_lightning.families.projection import project
+from vl_lightning.families.token_layers import TokenLayer
 from vl_lightning.pack import Visibility, upload
 
 _CHUNK = 64  # the delta rule pads to this
@@ -49,13 +50,30 @@ def _after(layer: Any, seed: Tensor, hidden: Tensor, output: Tensor, gate: Tenso
     return stages.with_mlp(layer, seed, hidden + update)
 
 
+class RecurrentLayer(TokenLayer):
+    @classmethod
+    def of(cls, block: Any, plain_norms: bool) -> "RecurrentLayer":
+        return cls.around(block, _projections(block.linear_attn), block.linear_attn.out_proj, plain_norms)
+
+    def __call__(self, fuse: Fuse, hidden: Tensor, cos: Tensor, sin: Tensor, token_pass: TokenPass) -> Tensor:
+        mixer = self.block.linear_attn
+        sizes = [layer.out_features for layer in _projections(mixer)]
+        mixed, gate, b, a = fuse(_before_token)(self, hidden).split(sizes, dim=1)
+        output = _gated(mixer, _mix_token(mixer, token_pass, mixed, b, a), gate)
+        return self.with_experts(fuse(TokenLayer.after_mixing)(self, hidden, output))
+
+
+def _before_token(layer: TokenLayer, hidden: Tensor) -> Tensor:
+    return layer.inputs(layer.first_norm(hidden))
+
+
 def _projections(mixer: Any) -> list[Any]:
     return [mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_b, mixer.in_proj_a]
 
 
 def _gated(mixer: Any, output: Tensor, gate: Tensor) -> Tensor:
     """(L, heads, size) and (L, heads x size) -> (L, heads x size)."""
-    return mixer.norm(output, gate.view(output.shape)).flatten(1)
+    return mixer.norm(output, gate.reshape(output.shape)).flatten(1)
 
 
 def _rule_inputs(mixer: Any, convolved: Tensor, b: Tensor, a: Tensor) -> list[Tensor]:
@@ -76,12 +94,13 @@ def _delta_rule(rule: Callable[..., Any], inputs: list[Tensor], state: Tensor | 
 
 
 def _mix_token(mixer: Any, token_pass: TokenPass, mixed: Tensor, b: Tensor, a: Tensor) -> Tensor:
-    window, state = token_pass.states[mixer.layer_idx]
-    window = torch.cat([window, mixed[:, None]], dim=1)  # (samples, kernel, channels)
+    earlier, state = token_pass.states[mixer.layer_idx]
+    window = torch.cat([earlier, mixed[:, None]], dim=1)  # (samples, kernel, channels)
     convolved = (window.float() * mixer.conv1d.weight[:, 0].T).sum(dim=1).to(mixed.dtype)
     inputs = [item[:, None] for item in _rule_inputs(mixer, convolved, b, a)]
-    output, state = _delta_rule(torch_recurrent_gated_delta_rule, inputs, state)
-    token_pass.states[mixer.layer_idx] = window[:, 1:], state
+    output, next_state = _delta_rule(torch_recurrent_gated_delta_rule, inputs, state)
+    earlier.copy_(window[:, 1:])
+    state.copy_(next_state)
     return output[:, 0]
 
 

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from vl_lightning.families import stages
-from vl_lightning.families.backbone import Backbone, Fuse, PackPass, Staged, TokenPass
+from vl_lightning.families.backbone import Backbone
+from vl_lightning.families.passes import Fuse, PackPass, Staged, TokenPass
 from vl_lightning.families.projection import project
+from vl_lightning.families.token_layers import AttentionLayer, NotPlain, TokenLayer
 from vl_lightning.pack import Grid
 
 
@@ -46,6 +48,11 @@ class SmolBackbone(Backbone):
         mask = embeddings.new_zeros(1, 1, 1, 1)
         inputs = {"inputs_embeds": embeddings, "position_ids": positions, "attention_mask": mask}
         return self.language(**inputs, use_cache=False, **passing).last_hidden_state
+
+    def token_layer(self, block: nn.Module) -> TokenLayer:
+        if self.language.config.model_type not in ("llama", "mistral"):  # others may have parts that it lacks
+            raise NotPlain
+        return AttentionLayer.of(block, self.plain_norms)
 
     def staged(self, block: nn.Module) -> Staged:
         return _tower_block if block in self.tower_blocks else stages.decoder_layer

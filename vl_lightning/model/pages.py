@@ -1,0 +1,147 @@
+"""The keys and values of samples that grow, in pages. Attention reads each page in place, once for all readers.
+
+A page of a prompt is read by all its copies, and any other page by one sample. A page has a lane for each copy and for
+each query head that shares its key head, so one batched matmul serves the whole pool.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vl_lightning.pack import upload
+
+PAGE = 64
+BLANK = 0
+"""The page that pads every table, and that empty slots write to."""
+
+
+def rounded_up(count: int) -> int:
+    """To one of four sizes for each doubling, so that a step has few shapes."""
+    unit = 1 << max(count.bit_length() - 3, 0)
+    return -(-count // unit) * unit
+
+
+@dataclass
+class Routes:
+    """A query is one head of one slot, among those that share a key head."""
+
+    readers: Tensor  # (pages x lanes,) each lane's query
+    table: Tensor  # (queries x width,) each query's lane in each of its pages
+    inverse: Tensor  # (pages x lanes,) each lane's place in `table`
+    writes: Tensor  # (slots,) where the step's token goes, among the tokens of all pages
+    unseen: Tensor  # (slots, 1, width x PAGE) bool
+
+
+def lane_routes(pages: np.ndarray, copies: np.ndarray, pool: int, group: int, sharers: int) -> list[np.ndarray]:
+    """`readers`, `table` and `inverse`, from each slot's (slots, width) pages and its copy's number in its `group`.
+
+    The last page of each slot must be blank: the lanes of the blank page take their weights, which are 0, from there.
+    """
+    slots, width = pages.shape
+    lanes = (copies[:, None] * sharers + np.arange(sharers))[:, :, None]  # (slots, sharers, 1)
+    table = (pages[:, None] * group * sharers + lanes).ravel()
+    inverse = np.zeros(pool * group * sharers, np.int64)
+    inverse[table] = np.arange(slots * sharers * width)
+    inverse[: group * sharers] = width - 1
+    return [inverse // width, table, inverse]
+
+
+@dataclass
+class LayerPages:
+    keys: Tensor  # (key heads, pages x PAGE, size)
+    values: Tensor
+    routes: Routes
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """(slots, heads, size) each -> the same. The keys and values are kept."""
+        routes = self.routes
+        slots, heads, size = query.shape
+        key_heads = self.keys.shape[0]
+        self.keys[:, routes.writes] = key.transpose(0, 1).to(self.keys.dtype)
+        self.values[:, routes.writes] = value.transpose(0, 1).to(self.values.dtype)
+        keys = self.keys.view(-1, PAGE, size)
+        queries = query.unflatten(1, (key_heads, -1)).transpose(0, 1).to(keys.dtype).reshape(key_heads, -1, size)
+        with torch.autocast(query.device.type, enabled=False):
+            by_lane = _products(queries.index_select(1, routes.readers).view(keys.shape[0], -1, size), keys.mT)
+            scores = by_lane.view(key_heads, -1, PAGE).index_select(1, routes.table)
+            scores = scores.view(key_heads, slots, heads // key_heads, -1).mul_(scale)
+            weights = scores.masked_fill_(routes.unseen, -torch.inf).softmax(dim=-1).to(self.values.dtype)
+            weights = weights.view(key_heads, -1, PAGE).index_select(1, routes.inverse)
+            by_lane = torch.bmm(weights.view(keys.shape[0], -1, PAGE), self.values.view(-1, PAGE, size))
+            parts = by_lane.view(key_heads, -1, size).index_select(1, routes.table)
+            output = parts.view(key_heads, slots, heads // key_heads, -1, size).sum(dim=3)
+        return output.transpose(0, 1).to(value.dtype).reshape(query.shape)
+
+
+def _products(queries: Tensor, keys: Tensor) -> Tensor:
+    """In fp32: some published models have scores in the thousands, which 16 bits would round by whole units."""
+    if queries.dtype == torch.float32:
+        return torch.bmm(queries, keys)
+    return torch.bmm(queries, keys, out_dtype=torch.float32)
+
+
+def page_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Only CUDA multiplies 16-bit values into fp32."""
+    return dtype if device.type == "cuda" else torch.float32
+
+
+class Pool:
+    """Pages go by numbers that last, whatever their place in the tensors. The tensors follow the pages in use."""
+
+    def __init__(self) -> None:
+        self.layers: dict[int, list[Tensor]] = {}
+        self.size = 1
+        self._places = {BLANK: 0}
+        self._free: list[int] = []
+        self._count = 0
+
+    @property
+    def used(self) -> int:
+        return len(self._places)
+
+    def shape_like(self, keys_and_values: Mapping[int, tuple[Tensor, Tensor]]) -> None:
+        """By layer, (tokens, key heads, size) each."""
+        for layer, (_, values) in keys_and_values.items():
+            _, heads, size = values.shape
+            dtype = page_dtype(values.dtype, values.device)
+            self.layers[layer] = [values.new_zeros(heads, PAGE, size, dtype=dtype) for _ in range(2)]
+
+    def suits(self, further: int) -> bool:
+        """Whether so many more pages fit, and fill it well: attention goes through the free ones too."""
+        return self.size // 2 < self.used + further <= self.size
+
+    def take(self, count: int) -> list[int]:
+        pages = list(range(self._count + 1, self._count + 1 + count))
+        self._count += count
+        for page in pages:
+            self._places[page] = self._free.pop()
+        return pages
+
+    def release(self, pages: list[int]) -> None:
+        self._free += [self._places.pop(page) for page in pages]
+        pages.clear()
+
+    def places(self, pages: list[int]) -> list[int]:
+        return [self._places[page] for page in pages]
+
+    def write(self, layer: int, places: Tensor, states: list[Tensor]) -> None:
+        """The (tokens, key heads, size) keys and values, at these places among the tokens of all pages."""
+        for held, item in zip(self.layers[layer], states, strict=True):
+            held.index_copy_(1, places, item.transpose(0, 1).to(held.dtype))
+
+    def resize(self, further: int) -> None:
+        """One tensor at a time, so that two whole pools never exist. New pages begin as copies of the blank one."""
+        size = rounded_up(self.used + further)
+        sources = np.zeros(size, np.int64)
+        sources[: self.used] = list(self._places.values())
+        uploaded = None
+        for tensors in self.layers.values():
+            for place, held in enumerate(tensors):
+                uploaded = upload(sources, held.device) if uploaded is None else uploaded
+                tensors[place] = held.unflatten(1, (-1, PAGE)).index_select(1, uploaded).flatten(1, 2)
+        self._places = {page: place for place, page in enumerate(self._places)}
+        self._free = list(range(size - 1, self.used - 1, -1))
+        self.size = size
