@@ -116,7 +116,7 @@ class Generated(NamedTuple):
     """As drawn, through the end token."""
     log_probs: Sequence[float] = ()
     entropies: Sequence[float] = ()
-    """Of each id, and of what it was drawn from. There are none for ids that were chosen greedily."""
+    """Of each id, and of the distribution that it came from. There are none for ids that were chosen greedily."""
     others: Sequence["Generated"] = ()
     """Further answers to the same row, where several were asked for."""
 

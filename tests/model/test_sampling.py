@@ -136,18 +136,18 @@ def test_a_small_update_outlasts_merging_in_bf16():
 def test_few_slots_and_pages_change_no_sample(family, models, mixed, tmp_path, monkeypatch):
     """Samples wait for a slot, and some must give up their pages and begin again."""
     asker, options = Asker(models(family), mixed[1][:2], tmp_path), Generation(70, 1.0, repetition_penalty=1.2)
-    asker.vocabulary.ends = [0, 1]
+    asker.vocabulary.ends = []
     roomy = asker.ids([[0], [1]], options, copies=4)
     seated, arrange = [], PagedDecoder.arrange
 
     def noted(self, steps):
         drafts = arrange(self, steps)
         seated.append({draft: len(draft.ids) for draft in drafts if draft})
-        assert self._pool.used <= 6 and len(seated[-1]) <= 3
+        assert self._pool.used <= 7 and len(seated[-1]) <= 3
         return drafts
 
     monkeypatch.setattr(PagedDecoder, "arrange", noted)
-    monkeypatch.setattr(sampling, "_limits", lambda *_: (3, 6))
+    monkeypatch.setattr(sampling, "_limits", lambda *_: (3, 7))
     assert asker.ids([[0], [1]], options, copies=4) == roomy
     assert any(1 in now.values() and max(now.values()) > 1 for now in seated)  # one came while others grew
     assert sum(length == 1 for now in seated for length in now.values()) > 8
@@ -212,6 +212,7 @@ def test_a_recorded_step_is_replayed_and_a_wrong_one_is_dropped(family, models, 
 
 
 @slow
+@pytest.mark.release
 def test_the_compiled_step_gives_the_same_samples(models, mixed, tmp_path, monkeypatch):
     asker = Asker(models(), mixed[1][:2], tmp_path, lora=LoRA(r=2))
     monkeypatch.setitem(token_step._STEPS_BEFORE_MERGING, "cpu", 0)

@@ -87,7 +87,7 @@ def turned(states: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     front = states[..., :size]
     rest = states[..., size:]
     swapped = front.unflatten(-1, (2, size // 2)).flip(-2).flatten(-2)
-    front = front * cos[:, None] + swapped * signed_sin[:, None]
+    front = torch.addcmul(front * cos[:, None], swapped, signed_sin[:, None])
     return torch.cat([front, rest], dim=-1) if rest.shape[-1] else front
 
 

@@ -13,6 +13,7 @@ from vl_lightning.options import Generation
 from vl_lightning.pack import upload
 
 _BLOCK = 128
+_NEVER = -1e30  # finite, so that its product with a weight of 0 is 0
 
 
 class Chooser:
@@ -63,22 +64,27 @@ class Chooser:
             self._banned = upload(np.flatnonzero(self._vocabulary.banned(logits.shape[1])), logits.device)
         if options.temperature != 1:
             logits /= options.temperature
-        log_probs = logits.log_softmax(dim=1)
-        logits.index_fill_(1, self._banned, -torch.inf)
+        of_banned = logits.index_select(1, self._banned)
+        largest = logits.index_fill_(1, self._banned, _NEVER).amax(dim=1, keepdim=True)
+        weights = logits.sub_(largest).exp()
+        total = weights.sum(dim=1, keepdim=True)
+        with torch.autocast(logits.device.type, enabled=False):
+            entropies = total.log() - torch.bmm(weights[:, None], logits[:, :, None])[:, 0] / total
+        ids = _at_quantile(self._likeliest(weights), uniform)
+        log_total = torch.logaddexp(total.log(), of_banned.logsumexp(dim=1, keepdim=True) - largest)
+        return ids, [logits.gather(1, ids) - log_total, entropies]
+
+    def _likeliest(self, weights: Tensor) -> Tensor:
+        options = self._options
         if options.top_k:
-            least = logits.topk(min(options.top_k, logits.shape[1])).values[:, -1:]
-            logits.masked_fill_(logits < least, -torch.inf)
-        weights = logits.softmax(dim=1)
+            least = weights.topk(min(options.top_k, weights.shape[1])).values[:, -1:]
+            weights = weights.masked_fill(weights < least, 0)
         if options.top_p < 1:
             ordered, order = weights.sort(dim=1, descending=True)
-            ordered = ordered.masked_fill(ordered.cumsum(dim=1) - ordered >= options.top_p, 0)
-            weights = weights.scatter(1, order, ordered / ordered.sum(dim=1, keepdim=True))
-        ids = _at_quantile(weights, uniform)
-        of_ids = log_probs.gather(1, ids)
-        # The weights are the probabilities times a constant, which the drawn token tells.
-        with torch.autocast(logits.device.type, enabled=False):
-            entropies = of_ids - weights.gather(1, ids).log() - torch.linalg.vecdot(weights, log_probs)[:, None]
-        return ids, [of_ids, entropies]
+            cumulative = ordered.cumsum(dim=1)
+            is_past = cumulative - ordered >= options.top_p * cumulative[:, -1:]
+            weights = weights.scatter(1, order, ordered.masked_fill(is_past, 0))
+        return weights
 
 
 def _at_quantile(weights: Tensor, uniform: Tensor) -> Tensor:

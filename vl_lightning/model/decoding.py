@@ -154,7 +154,7 @@ class PagedDecoder:
         pages, prompt_lengths, first_sampled, cursors = self._tables
         tokens = torch.arange(pages.shape[1] * PAGE, device=self._device)
         in_a_gap = (tokens >= prompt_lengths[:, None]) & (tokens < first_sampled[:, None])
-        self._routes.unseen.copy_((in_a_gap | (tokens > cursors[:, None]))[:, None])
+        self._routes.mask.copy_(torch.where(in_a_gap | (tokens > cursors[:, None]), -torch.inf, 0.0)[:, None])
         self._routes.writes.copy_(pages.gather(1, cursors[:, None] // PAGE)[:, 0] * PAGE + cursors % PAGE)
         slots.ids.copy_(ids)
         hidden = self._step(slots)
@@ -257,11 +257,11 @@ class PagedDecoder:
             self._slots.positions.copy_(positions)
             return
         self._let_go()
-        unseen = table.new_zeros(self._size, 1, pages.shape[1] * PAGE, dtype=torch.bool)
-        self._routes = Routes(readers, table, inverse, table.new_zeros(self._size), unseen)
+        mask = table.new_zeros(self._size, 1, pages.shape[1] * PAGE, dtype=torch.float32)
+        self._routes = Routes(readers, table, inverse, table.new_zeros(self._size), mask)
         self._slots = Slots(table.new_zeros(self._size), positions, {}, self._states)
-        for layer, (keys, values) in self._pool.layers.items():
-            self._slots.attentions[layer] = LayerPages(keys, values, self._routes)
+        for layer, held in self._pool.layers.items():
+            self._slots.attentions[layer] = LayerPages(held, self._routes)
 
 
 def _with_rows(tensor: Tensor, count: int) -> Tensor:

@@ -32,7 +32,7 @@ class Routes:
     table: Tensor  # (queries x width,) each query's lane in each of its pages
     inverse: Tensor  # (pages x lanes,) each lane's place in `table`
     writes: Tensor  # (slots,) where the step's token goes, among the tokens of all pages
-    unseen: Tensor  # (slots, 1, width x PAGE) bool
+    mask: Tensor  # (slots, 1, width x PAGE): 0, or -inf for a token that is not seen
 
 
 def lane_routes(pages: np.ndarray, copies: np.ndarray, pool: int, group: int, sharers: int) -> list[np.ndarray]:
@@ -51,29 +51,27 @@ def lane_routes(pages: np.ndarray, copies: np.ndarray, pool: int, group: int, sh
 
 @dataclass
 class LayerPages:
-    keys: Tensor  # (key heads, pages x PAGE, size)
-    values: Tensor
+    held: Tensor  # (2 x key heads, pages x PAGE, size): the keys, and then the values
     routes: Routes
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """(slots, heads, size) each -> the same. The keys and values are kept."""
         routes = self.routes
         slots, heads, size = query.shape
-        key_heads = self.keys.shape[0]
-        self.keys[:, routes.writes] = key.transpose(0, 1).to(self.keys.dtype)
-        self.values[:, routes.writes] = value.transpose(0, 1).to(self.values.dtype)
-        keys = self.keys.view(-1, PAGE, size)
-        queries = query.unflatten(1, (key_heads, -1)).transpose(0, 1).to(keys.dtype).reshape(key_heads, -1, size)
+        key_heads = key.shape[1]
+        by_head = (key_heads, slots, heads // key_heads)
+        self.held[:, routes.writes] = torch.cat([key, value], dim=1).transpose(0, 1).to(self.held.dtype)
+        keys, values = self.held.view(2, -1, PAGE, size)  # (key heads x pages, PAGE, size) each
+        queries = query.unflatten(1, (key_heads, -1)).transpose(0, 1)
+        queries = queries.to(keys.dtype, memory_format=torch.contiguous_format).reshape(key_heads, -1, size)
         with torch.autocast(query.device.type, enabled=False):
             by_lane = _products(queries.index_select(1, routes.readers).view(keys.shape[0], -1, size), keys.mT)
-            scores = by_lane.view(key_heads, -1, PAGE).index_select(1, routes.table)
-            scores = scores.view(key_heads, slots, heads // key_heads, -1).mul_(scale)
-            weights = scores.masked_fill_(routes.unseen, -torch.inf).softmax(dim=-1).to(self.values.dtype)
+            scores = by_lane.view(key_heads, -1, PAGE).index_select(1, routes.table).view(*by_head, -1)
+            weights = torch.add(routes.mask, scores, alpha=scale).softmax(dim=-1).to(values.dtype)
             weights = weights.view(key_heads, -1, PAGE).index_select(1, routes.inverse)
-            by_lane = torch.bmm(weights.view(keys.shape[0], -1, PAGE), self.values.view(-1, PAGE, size))
-            parts = by_lane.view(key_heads, -1, size).index_select(1, routes.table)
-            output = parts.view(key_heads, slots, heads // key_heads, -1, size).sum(dim=3)
-        return output.transpose(0, 1).to(value.dtype).reshape(query.shape)
+            by_lane = torch.bmm(weights.view(keys.shape[0], -1, PAGE), values)
+            output = by_lane.view(key_heads, -1, size).index_select(1, routes.table).view(*by_head, -1, size).sum(dim=3)
+        return output.transpose(0, 1).to(value.dtype, memory_format=torch.contiguous_format).reshape(query.shape)
 
 
 def _products(queries: Tensor, keys: Tensor) -> Tensor:
@@ -92,7 +90,7 @@ class Pool:
     """Pages go by numbers that last, whatever their place in the tensors. The tensors follow the pages in use."""
 
     def __init__(self) -> None:
-        self.layers: dict[int, list[Tensor]] = {}
+        self.layers: dict[int, Tensor] = {}
         self.size = 1
         self._places = {BLANK: 0}
         self._free: list[int] = []
@@ -107,7 +105,7 @@ class Pool:
         for layer, (_, values) in keys_and_values.items():
             _, heads, size = values.shape
             dtype = page_dtype(values.dtype, values.device)
-            self.layers[layer] = [values.new_zeros(heads, PAGE, size, dtype=dtype) for _ in range(2)]
+            self.layers[layer] = values.new_zeros(2 * heads, PAGE, size, dtype=dtype)
 
     def suits(self, further: int) -> bool:
         """Whether so many more pages fit, and fill it well: attention goes through the free ones too."""
@@ -129,19 +127,17 @@ class Pool:
 
     def write(self, layer: int, places: Tensor, states: list[Tensor]) -> None:
         """The (tokens, key heads, size) keys and values, at these places among the tokens of all pages."""
-        for held, item in zip(self.layers[layer], states, strict=True):
-            held.index_copy_(1, places, item.transpose(0, 1).to(held.dtype))
+        held = self.layers[layer]
+        held.index_copy_(1, places, torch.cat(states, dim=1).transpose(0, 1).to(held.dtype))
 
     def resize(self, further: int) -> None:
         """One tensor at a time, so that two whole pools never exist. New pages begin as copies of the blank one."""
         size = rounded_up(self.used + further)
         sources = np.zeros(size, np.int64)
         sources[: self.used] = list(self._places.values())
-        uploaded = None
-        for tensors in self.layers.values():
-            for place, held in enumerate(tensors):
-                uploaded = upload(sources, held.device) if uploaded is None else uploaded
-                tensors[place] = held.unflatten(1, (-1, PAGE)).index_select(1, uploaded).flatten(1, 2)
+        for layer in self.layers:
+            held = self.layers[layer].unflatten(1, (-1, PAGE))
+            self.layers[layer] = held.index_select(1, upload(sources, held.device)).flatten(1, 2)
         self._places = {page: place for place, page in enumerate(self._places)}
         self._free = list(range(size - 1, self.used - 1, -1))
         self.size = size

@@ -15,6 +15,7 @@ from vl_lightning.families.qwen.small import SHAPE_2B, make_model
 from vl_lightning.module import VLModule
 from vl_lightning.options import Synthetic
 from vl_lightning.selftest.bench import Bench
+from vl_lightning.selftest.sampling import tokens_a_second
 from vl_lightning.training.precision import BASE_DTYPES
 
 _ROWS = 4
@@ -42,7 +43,10 @@ class _Clock(Callback):
 
 
 def race(bench: Bench, precision: str, at_2b: bool) -> dict[str, Any]:
-    """LoRA of rank 16, uncompiled, with nothing to share. Stock takes a step's rows as one batch."""
+    """LoRA of rank 16, uncompiled, with nothing to share; and then sampling.
+
+    Stock takes a step's rows as one batch.
+    """
     base = make_model(bench.folder / "race", width=256)
     length = 1024 if at_2b else 256
     rows = Synthetic(_ROWS * (_WARM_UP + _TIMED), length, (1, 32, 32) if at_2b else (1, 16, 16))
@@ -74,4 +78,6 @@ def race(bench: Bench, precision: str, at_2b: bool) -> dict[str, Any]:
         optimizer.step()
         optimizer.zero_grad()
         clock.on_train_batch_end()
-    return {"shape": "2B" if at_2b else "small", "precision": precision, "vl_lightning": ours, "stock": clock.figures()}
+    figures = {"vl_lightning": ours, "stock": clock.figures()}
+    sampled = tokens_a_second(module, model, bench, precision)
+    return {"shape": "2B" if at_2b else "small", "precision": precision, "sampled_tokens_per_s": sampled} | figures
