@@ -108,9 +108,7 @@ def rounding():
             float(((result.float() - weight.float()) * update).sum() / update.square().sum())
             for result in ((weight + update).bfloat16(), merged)
         )
-        print(
-            f"An update of {size:.2%} of the weights' size: {nearest:.0%} kept by the nearest value, {ours:.0%} by chance"
-        )
+        print(f"Of an update of {size:.2%}, the nearest value keeps {nearest:.0%}, and chance {ours:.0%}")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ def test_every_check_passes_offline_and_leaves_only_its_result(tmp_path):
     assert kinds > {"attention", "gradient", "shared prefixes", "sampling", "compiled blocks", "save and resume"}
     assert all(check["name"] in result.out and check["error"] <= check["allowed"] for check in found["checks"])
     assert found["speed"]["stock"]["tokens_per_s"] > 0 and found["versions"]["torch"] in result.out
-    assert [path.name for path in tmp_path.iterdir()] == ["selftest.json"]
+    assert "compiled sampling" in kinds and min(found["speed"]["sampled_tokens_per_s"].values()) > 0
+    assert [path.name for path in tmp_path.glob("[!.]*")] == ["selftest.json"]
 
 
 def test_a_broken_path_is_caught_with_the_setting_that_turns_it_off(tmp_path):

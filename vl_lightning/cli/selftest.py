@@ -144,5 +144,6 @@ def _speed(bench: Bench, precision: str) -> dict[str, Any]:
     print(f"LoRA at the {speed['shape']} shape, in {precision}, uncompiled and with nothing to share:")
     for name in ("vl_lightning", "stock"):
         peak = "" if speed[name]["peak_gb"] is None else f", at most {speed[name]['peak_gb']:.1f} GB"
-        print(f"  {name:<13} {speed[name]['tokens_per_s']:>9,.0f} tokens/s{peak}")
+        sampled = f"; samples {speed['sampled_tokens_per_s'][name]:,.0f} tokens/s"
+        print(f"  {name:<13} {speed[name]['tokens_per_s']:>9,.0f} tokens/s{peak}{sampled}")
     return speed
