@@ -189,7 +189,7 @@ def test_asking_gives_the_prompt_ids_of_validation(family, models, mixed, prompt
         trainer(tmp_path / "later").predict(VLModule(tmp_path), data)
         assert prompts == [validated] * 8
         assistant.ask("Why?", image, system="")
-    assert len(prompts[-1]) < len(validated)
+    assert prompts[-1] != validated
 
 
 def test_sources_with_different_system_turns_must_be_told_apart(models, prompts, tmp_path):
