@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from chats import chat, write_rows
 from runs import assert_second_step_is_stock, distance, fit, weights
 from strategy_runs import fit as fit_under
 from strategy_runs import fit_here, launch
@@ -58,6 +59,26 @@ def test_each_kind_of_block_gives_the_stock_step(family, model, kinds, traced, m
     assert_all_compiled(
         assert_second_step_is_stock(models(family), *mixed, tmp_path, model | {"compile": True}, UNCACHED), kinds
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [
+        ("int8", LoRA(r=4, modules=["q_proj", "o_proj", "down_proj"])),
+        pytest.param("nf4", LoRA(r=4), marks=pytest.mark.release),
+        pytest.param("int8", LoRA(r=4, dora=True), marks=pytest.mark.release),
+        pytest.param("nf4", LoRA(r=4, dora=True), marks=pytest.mark.release),
+    ],
+    ids=["int8", "nf4", "int8 dora", "nf4 dora"],
+)
+def test_quantized_layers_give_the_eager_step(kind, lora, traced, models, tmp_path):
+    base = models("qwen2_vl")  # its projections have biases
+    path = write_rows(tmp_path / "rows.jsonl", [chat("Why?", "So."), chat("How so?", "Thus, and so.")])
+    for name, compiled in [("eager", False), ("fused", True)]:
+        model = {"lora": lora, "quantization": kind, "compile": compiled}
+        module = fit(base, path, tmp_path / name, model, max_steps=2)
+    assert_all_compiled(module, 1)
+    assert distance(weights(tmp_path / "fused/adapter"), weights(tmp_path / "eager/adapter")) < 1e-4
 
 
 def test_full_tuning_gives_the_eager_step(traced, models, mixed, tmp_path):

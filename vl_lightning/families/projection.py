@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vl_lightning.families import int8
+
 _BITS = 0xFFFFFFFF
 
 
@@ -16,8 +18,8 @@ def project(x: Tensor, layers: Sequence[Any], seed: Tensor) -> list[Tensor]:
     x = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
     if not all(_is_plain(layer) for layer in layers):
         return [_alone(layer, x, seed + place) for place, layer in enumerate(layers, 1)]
-    inputs = [_dropped(x, _own(layer.lora_dropout), seed + place) for place, layer in enumerate(layers, 1)]
-    matrices = [_own(layer.lora_A).weight.to(x.dtype) for layer in layers]
+    inputs = [_dropped(x, _trained(layer.lora_dropout), seed + place) for place, layer in enumerate(layers, 1)]
+    matrices = [_trained(layer.lora_A).weight.to(x.dtype) for layer in layers]
     if all(item is x for item in inputs):  # one matmul serves all A matrices, and `_Adapted` gives x their gradient
         joined = torch.cat(matrices)
         low = F.linear(x.detach(), joined)
@@ -82,28 +84,44 @@ def _is_plain(layer: Any) -> bool:
 
 def _alone(layer: Any, x: Tensor, seed: Tensor) -> Tensor:
     if not hasattr(layer, "lora_A"):
-        return layer(x)
+        return _without_lora(layer, x)
     base = layer.base_layer
-    a = _own(layer.lora_A).weight
+    a = _trained(layer.lora_A).weight
     b = _scaled_b(layer)
-    dropped = _dropped(x, _own(layer.lora_dropout), seed)
+    dropped = _dropped(x, _trained(layer.lora_dropout), seed)
     update = F.linear(F.linear(dropped, a), b)
     if not layer.lora_variant:
-        return base(x) + update
+        return _without_lora(base, x) + update
     # DoRA, as PEFT has it: the norm gets no gradient, and dropout leaves the base's own output alone.
-    gain = _own(layer.lora_magnitude_vector).weight / (base.weight + b @ a).detach().float().norm(dim=1)
-    plain = F.linear(x, base.weight)
-    output = plain + (gain - 1) * (plain if dropped is x else F.linear(dropped, base.weight)) + gain * update
-    return (output if base.bias is None else output + base.bias).to(plain.dtype)
+    weight = _dense_weight(base, x.dtype)
+    gain = _trained(layer.lora_magnitude_vector).weight / (weight + b @ a).detach().float().norm(dim=1)
+    plain = _without_lora(base, x)
+    unbiased = plain if base.bias is None else plain - base.bias
+    output = plain + (gain - 1) * (unbiased if dropped is x else F.linear(dropped, weight)) + gain * update
+    return output.to(plain.dtype)
+
+
+def _without_lora(layer: Any, x: Tensor) -> Tensor:
+    return int8.linear(layer, x) if int8.is_int8(layer) else layer(x)
+
+
+def _dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
+    if int8.is_int8(layer):
+        return int8.dequantized(layer.state.CB, layer.state.SCB, dtype)
+    if hasattr(layer.weight, "quant_state"):
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(layer.weight, layer.weight.quant_state).to(dtype)
+    return layer.weight
 
 
 def _scaled_b(layer: Any) -> Tensor:
-    b = _own(layer.lora_B).weight
-    scale = _own(layer.scaling)
+    b = _trained(layer.lora_B).weight
+    scale = _trained(layer.scaling)
     return b if scale == 1 else b * scale  # Inductor fails on an input times 1, or plus 0, that is to be recomputed
 
 
-def _own(by_adapter: Any) -> Any:
+def _trained(by_adapter: Any) -> Any:
     return by_adapter["default"]
 
 

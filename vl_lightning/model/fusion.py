@@ -10,11 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from vl_lightning.families.backbone import Backbone, Staged
+from vl_lightning.families import int8
+from vl_lightning.families.backbone import Backbone
+from vl_lightning.families.passes import Staged
 from vl_lightning.families.projection import sum_of_products
 
 log = logging.getLogger("vl_lightning")
-_MATMULS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, sum_of_products._opoverload]
+_MATMULS = [
+    torch.ops.aten.mm.default,
+    torch.ops.aten.addmm.default,
+    sum_of_products._opoverload,
+    int8.matmul._opoverload,
+]
 
 
 class Fusion:
