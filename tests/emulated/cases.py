@@ -72,9 +72,29 @@ def test_a_dense_pass_never_waits_and_sampling_seldom_does(family, models, mixed
 
         vocabulary = module.data.encoder.vocabulary
         request = Request(vocabulary, Generation(17, 1.0, 0.9, 50, 1.1), [[1, 2, 3]], copies=2)
+        module.network.speedups.errors["graph"] = None  # trying one waits, once for each shape
         with torch.autocast("cuda", torch.bfloat16):
             module.network.eval().sample([pack], None, request, keep=False)
-        assert sum(pretend_gpu.waits.values()) == 2 + 2, pretend_gpu.waits  # after 8 and 16 tokens, and for the result
+        assert sum(pretend_gpu.waits.values()) == 3 + 2, pretend_gpu.waits  # for the prompts, and after each 8 tokens
+
+
+def test_expert_lora_never_waits_and_takes_the_matmul_of_frozen_experts(models, mixed, tmp_path):
+    base = models("qwen3_vl_moe")
+    with pretend_gpu.pretend_gpu(capability=(9, 0)):
+        module = fit(base, mixed[0], tmp_path, {"lora": LoRA(r=2, experts=True)}, **ON_GPU).cuda()
+        block = module.network.backbone.language.layers[0].mlp
+        hidden = torch.randn(1, 2, block.gate.weight.shape[1], device="cuda", dtype=torch.bfloat16)
+        pretend_gpu.waits.clear()
+        pretend_gpu.kernels.clear()
+        with torch.autocast("cuda", torch.bfloat16):
+            with torch.no_grad():
+                sampled = block(hidden)
+            assert not pretend_gpu.kernels["_grouped_mm"]
+            trained = block(hidden)
+            assert pretend_gpu.kernels["_grouped_mm"] == 6
+        trained.sum().backward()
+        assert not pretend_gpu.waits
+        assert (sampled - trained).float().norm() < 0.02 * trained.float().norm()
 
 
 def checksum(completion_ids, **columns):

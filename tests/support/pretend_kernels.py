@@ -84,7 +84,14 @@ def _narrowing(operator):
     return lambda grad, output, dim, dtype: operator(grad, output, dim, grad.dtype).to(dtype)
 
 
+def _bmm(left, right, out_dtype=None, **options):
+    """Only CUDA multiplies 16-bit values into fp32."""
+    assert left.dtype == right.dtype
+    return torch.bmm(left.to(out_dtype), right.to(out_dtype)) if out_dtype else torch.bmm(left, right, **options)
+
+
 KERNELS = {
+    "bmm": _bmm,
     "_softmax": _widening(aten._softmax),
     "_softmax_backward_data": _narrowing(aten._softmax_backward_data),
     "_varlen_attn": _varlen,

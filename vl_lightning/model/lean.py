@@ -13,20 +13,25 @@ import torch.nn.functional as F
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
+from vl_lightning.families import int8
 from vl_lightning.families.backbone import Backbone, wrap_forward
 from vl_lightning.families.projection import accumulate, through_ups
+from vl_lightning.model.expert_lora import route_expert_lora
 
 _RMS_NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 
 
 def make_lean(backbone: Backbone) -> None:
     """Call it once LoRA is in place and the trainable parameters are chosen."""
+    route_expert_lora(backbone.language)
     for block in backbone.blocks:
         for name, module in block.named_modules():
             if type(module) is LoraLinear and is_plain_lora(module):
                 wrap_forward(module, _lora, module)
             elif hasattr(module, "gate_proj") and "SiLU" in type(module.act_fn).__name__:
                 module.forward = partial(_gated_mlp, module)
+            elif int8.is_int8(module):
+                int8.settle(module)
             elif name in _RMS_NORMS and not module.weight.requires_grad:
                 module.forward = partial(_rms_norm, module, backbone.plain_norms)
 

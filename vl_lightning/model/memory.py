@@ -1,7 +1,6 @@
 """What training and sampling need of a device's memory, by estimates that err high."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from vl_lightning.families.backbone import Backbone
-from vl_lightning.model.lean import compute_dtype, is_plain_lora
+from vl_lightning.model.expert_lora import padded_rank
+from vl_lightning.model.lean import is_plain_lora
 from vl_lightning.model.log_probs import CHUNK_LOGITS
-from vl_lightning.pack import Pack
 
 USABLE = 0.8  # of free memory; the rest is for fragmentation and kernels' workspace
 
@@ -97,8 +96,12 @@ def kept_bytes(backbone: Backbone, block: Any, tokens: int, value_bytes: int, qu
             if value_bytes < 4:
                 fixed += value_bytes * ins * outs  # autocast's copy
     for module in block.modules():
-        if hasattr(module, "parameter_name"):  # PEFT merges LoRA into a copy of all experts
-            fixed += value_bytes * (math.prod(full_shape(module.get_param())) + count_values(module, trained=True))
+        if hasattr(
+            module, "parameter_name"
+        ):  # LoRA on fused experts keeps its factors as the grouped matmul wants them
+            rank = sum(map(padded_rank, module.r.values()))
+            per_token += value_bytes * rank * backbone.language.config.num_experts_per_tok
+            fixed += value_bytes * rank * module.num_experts * (module.in_features + module.out_features)
     return tokens * per_token + fixed
 
 
@@ -113,19 +116,8 @@ def _linears(block: nn.Module) -> list[Any]:
 
 
 def sampling_bytes(backbone: Backbone, tokens: int, samples: int, steps: int, value_bytes: int) -> int:
-    """For prompts of this many tokens in all. Padding may double their keys and values."""
+    """For prompts of this many tokens in all. Their keys and values are held in their pack, and in pages."""
     config = backbone.model.config.text_config
     attentions = [layer.self_attn for layer in backbone.language.layers if hasattr(layer, "self_attn")]
     per_token = value_bytes * sum(2 * attention.k_proj.out_features for attention in attentions)
     return per_token * (3 * tokens + samples * steps) + samples * 4 * (backbone.state_values() + 8 * config.vocab_size)
-
-
-def packs_to_sample_at_once(backbone: Backbone, packs: Sequence[Pack], copies: int, steps: int) -> int:
-    if not backbone.packs_attention:
-        return 1
-    value_bytes = compute_dtype(backbone.language.embed_tokens.weight).itemsize
-    most = max(
-        sampling_bytes(backbone, len(pack.input_ids), copies * len(pack.visibility.segments), steps, value_bytes)
-        for pack in packs
-    )
-    return max(1, int(USABLE / 2 * free_bytes(packs[0].input_ids.device) / most))
