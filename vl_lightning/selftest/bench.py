@@ -29,6 +29,12 @@ from vl_lightning.tuning.adapter import WEIGHTS, read_tensors
 _ALL_OFF = {"activation_checkpointing": False, "compile": False}, {"share_prefixes": False, "feature_cache": False}
 _SGD = {"optimizer": {"name": "sgd", "lr": 1.0}, "scheduler": {"name": "constant", "warmup": 0}}
 _QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+EXACT = 1e-3
+_LOOSEST = 0.5
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())
 
 
 @dataclass
@@ -49,7 +55,7 @@ class Bench:
                 with atomic_folder(folder, contested=not is_alone) as draft:
                     FAMILIES[family].make_small(draft / "base", family)
                     _write_rows(draft, getattr(FAMILIES[family], "takes_video", True))
-                    _write_start(draft)
+                    _write_start(draft, FAMILIES[family].moe)
         return folder
 
     def module(self, family: str, **settings: Any) -> VLModule:
@@ -87,22 +93,29 @@ class Bench:
         end = read_tensors(Path(trainer.default_root_dir) / "adapter" / WEIGHTS)
         return torch.cat([(start[name] - end[name].float()).flatten() for name in sorted(start)])
 
+    def allowed_error(self, family: str, precision: str) -> float:
+        """Of a gradient, against stock's in fp32. In half precision it may be three times as far off as stock is."""
+        of_stock = relative_error(self.stock_gradient(family, precision), self.stock_gradient(family, "32-true"))
+        return min(max(EXACT, 3 * of_stock), _LOOSEST)
+
     def stock_gradient(self, family: str, precision: str) -> Tensor:
-        """Of the mean loss of all labels, one unpadded row at a time."""
         if (family, precision) not in self._gradients:
-            data = self.data(family)
-            data.serve(self.module(family).data_needs(is_fit=True))
-            samples = [data.dataset("train").sample(number) for number in range(len(data.dataset("train")))]
-            model = self.stock(family, precision)
-            labels = sum(sample.label_count for sample in samples)
-            for sample in samples:
-                logits = self.stock_logits(model, family, precision, sample, sample.input_ids)
-                wanted = torch.from_numpy(sample.labels[1:]).to(self.device)
-                (torch.nn.functional.cross_entropy(logits[:-1], wanted, reduction="sum") * 64 / labels).backward()
-            grads = {name: item.grad for name, item in model.named_parameters() if item.grad is not None}
-            named = get_peft_model_state_dict(model, grads, save_embedding_layers=False)
-            self._gradients[family, precision] = torch.cat([named[name].flatten() for name in sorted(named)]).cpu() / 64
+            self._gradients[family, precision] = self.gradient_of(self.stock(family, precision), family, precision)
         return self._gradients[family, precision]
+
+    def gradient_of(self, model: PeftModel, family: str, precision: str) -> Tensor:
+        """Of the mean loss of all labels, one unpadded row at a time."""
+        data = self.data(family)
+        data.serve(self.module(family).data_needs(is_fit=True))
+        samples = [data.dataset("train").sample(number) for number in range(len(data.dataset("train")))]
+        labels = sum(sample.label_count for sample in samples)
+        for sample in samples:
+            logits = self.stock_logits(model, family, precision, sample, sample.input_ids)
+            wanted = torch.from_numpy(sample.labels[1:]).to(self.device)
+            (torch.nn.functional.cross_entropy(logits[:-1], wanted, reduction="sum") * 64 / labels).backward()
+        grads = {name: item.grad for name, item in model.named_parameters() if item.grad is not None}
+        named = get_peft_model_state_dict(model, grads, save_embedding_layers=False)
+        return torch.cat([named[name].flatten() for name in sorted(named)]).cpu() / 64
 
     def stock(self, family: str, precision: str) -> PeftModel:
         folder = self.files(family)
@@ -144,12 +157,14 @@ def _write_rows(folder: Path, with_video: bool) -> None:
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def _write_start(folder: Path) -> None:
-    targets = VLModule(str(folder / "base"), LoRA(parts=["language", "vision"])).tuning.targets.lora or {}
+def _write_start(folder: Path, with_experts: bool) -> None:
+    lora = LoRA(parts=["language", "vision"], experts=with_experts)
+    settings = VLModule(str(folder / "base"), lora).tuning.targets.lora or {}
+    targets = {name: settings[name] for name in ("target_modules", "target_parameters")}
     model = AutoModelForImageTextToText.from_pretrained(folder / "base", use_kernels=False)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules=targets["target_modules"]))
+        model = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, **targets))
         for parameter in (item for item in model.parameters() if item.requires_grad):
             parameter.data = (0.02 * torch.randn_like(parameter)).bfloat16().float()  # ZeRO starts from rounded values
     model.save_pretrained(folder / "start", save_embedding_layers=False)

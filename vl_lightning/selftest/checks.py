@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
 
 from vl_lightning.checkpoint.format import step_folder
+from vl_lightning.families.qwen import fla_kernels
 from vl_lightning.model import attention
 from vl_lightning.module import VLModule
 from vl_lightning.pack import Batch, Segment, Visibility
-from vl_lightning.selftest.bench import Bench
+from vl_lightning.selftest import quantized
+from vl_lightning.selftest.bench import EXACT, Bench, relative_error
+from vl_lightning.selftest.sampling import fast_steps
 from vl_lightning.training.checkpointer import Checkpointer
 from vl_lightning.training.precision import BASE_DTYPES
-
-_EXACT = 1e-3
-_LOOSEST = 0.5
 
 
 class Check(NamedTuple):
@@ -49,10 +49,26 @@ def checks(bench: Bench, families: list[str], precisions: list[str]) -> Iterator
     yield Check("save and resume", partial(_resume, bench, first, usual), "Set trainer.precision to 32-true.")
     compiled = partial(gradient, bench, first, usual, model={"compile": True})
     yield Check("compiled blocks", compiled, "Set model.compile to false.")
+    yield Check("compiled sampling", partial(fast_steps, bench, first, usual), "Set model.compile to false.")
+    yield from _checks_of_extras(bench, first, usual)
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+def _checks_of_extras(bench: Bench, family: str, precision: str) -> Iterator[Check]:
+    if fla_kernels.is_used(bench.device):  # stock runs the same kernels, so the other checks cannot see their faults
+        remedy = "Upgrade flash-linear-attention and Triton, or uninstall flash-linear-attention."
+        yield Check("flash-linear-attention", partial(_fla, bench.device, BASE_DTYPES[precision]), remedy)
+    if find_spec("bitsandbytes"):
+        for kind in ("nf4", "int8"):
+            measure = partial(quantized.gradient, bench, family, precision, kind)
+            yield Check(f"bitsandbytes, {kind}", measure, "Set model.quantization to null.")
+        measure = partial(quantized.optimizer, bench.device)
+        yield Check("bitsandbytes, adamw_8bit", measure, "Set model.optimizer.name to adamw.")
+
+
+def _fla(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    if fault := fla_kernels.known_fault(device):
+        raise RuntimeError(fault)
+    return fla_kernels.largest_error(device, dtype), 0.05  # on a GPU they multiply in half precision or TF32
 
 
 def gradient(
@@ -63,17 +79,16 @@ def gradient(
     data: dict[str, Any] | None = None,
     hardware: dict[str, Any] | None = None,
 ) -> tuple[float, float]:
-    """One SGD step, against stock in fp32. In half precision it may be three times as far off as stock is."""
+    """One SGD step, against stock in fp32."""
     module = bench.module(family, **model or {})
     trainer = bench.trainer(precision, **hardware or {})
     trainer.fit(module, bench.data(family, **data or {}))
     if not trainer.is_global_zero:
-        return 0.0, _EXACT
+        return 0.0, EXACT
     if (fusion := module.network.blocks.fusion) and None in fusion.verdicts.values():
         raise RuntimeError("a block did not compile, or differed from the eager one")
     expected = bench.stock_gradient(family, "32-true")
-    allowed = min(max(_EXACT, 3 * _error(bench.stock_gradient(family, precision), expected)), _LOOSEST)
-    return _error(bench.update(family, trainer), expected), allowed
+    return relative_error(bench.update(family, trainer), expected), bench.allowed_error(family, precision)
 
 
 def _attention(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
@@ -95,7 +110,7 @@ def _attention(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     results = [
         (output.detach(), *torch.autograd.grad(output, states, direction)) for output in (actual, torch.cat(alone))
     ]
-    return max(map(_error, *results)), _EXACT if dtype == torch.float32 else 0.02
+    return max(map(relative_error, *results)), EXACT if dtype == torch.float32 else 0.02
 
 
 class _Answers(Callback):
@@ -131,7 +146,7 @@ def _sampling(bench: Bench, family: str, precision: str) -> tuple[float, float]:
             whole = np.append(sample.prompt.input_ids, np.array(ids[:-1], np.int64))
             logits = bench.stock_logits(stock, family, "32-true", sample, whole)[-len(ids) :].cpu()
         gaps += (logits.max(dim=1).values - logits[range(len(ids)), ids]).tolist()
-    return float(np.mean(gaps)), _EXACT if precision == "32-true" else 0.05
+    return float(np.mean(gaps)), EXACT if precision == "32-true" else 0.05
 
 
 def _feature_cache(bench: Bench, family: str, precision: str) -> tuple[float, float]:
@@ -143,7 +158,7 @@ def _feature_cache(bench: Bench, family: str, precision: str) -> tuple[float, fl
             module, bench.data(family, "val", feature_cache=is_cached), verbose=False
         )
         losses.append(scores["val/loss"])
-    return abs(losses[2] / losses[0] - 1), _EXACT
+    return abs(losses[2] / losses[0] - 1), EXACT
 
 
 def _resume(bench: Bench, family: str, precision: str) -> tuple[float, float]:
@@ -156,4 +171,4 @@ def _resume(bench: Bench, family: str, precision: str) -> tuple[float, float]:
         trainer.fit(module, bench.data(family), ckpt_path=halfway)
         updates.append(bench.update(family, trainer))
         halfway = step_folder(checkpointer.folder, 1)
-    return _error(*updates), _EXACT if precision == "32-true" else 0.02  # a GPU adds in no fixed order
+    return relative_error(*updates), EXACT if precision == "32-true" else 0.02  # a GPU adds in no fixed order

@@ -16,6 +16,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping, r
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.sample import Media
 from vl_lightning.families.family import Family
+from vl_lightning.families.qwen import fla_kernels
 from vl_lightning.families.qwen.backbone import QwenBackbone
 from vl_lightning.families.qwen.frontend import Boxes, QwenFrontend, VideoTime
 from vl_lightning.families.qwen.small import make_model
@@ -83,6 +84,9 @@ class Qwen(Family):
     def fsdp_fault(self, config: PretrainedConfig) -> str | None:
         has_ngrams = getattr(config.text_config, "ple_layer_ids", None)
         return "has n-gram embeddings, which give wrong results under FSDP" if has_ngrams else None
+
+    def gradient_fault(self, device: torch.device) -> str | None:
+        return fla_kernels.known_fault(device) if self.is_hybrid else None
 
     def notes(self) -> list[str]:
         if self.is_hybrid and find_spec("fla") is None:
