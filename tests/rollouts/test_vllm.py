@@ -2,6 +2,7 @@
 
 import copy
 import math
+import string
 import time
 from pathlib import Path
 
@@ -135,12 +136,14 @@ def nothing(completions, **columns):
     return [0.0] * len(completions)
 
 
+@pytest.mark.slow
 def test_another_model_stops_the_first_step_even_if_no_sample_has_an_advantage(models, tmp_path, monkeypatch):
     monkeypatch.setattr("vllm_runs.id_sums", nothing)
     with StandIn(models(tied=True)) as server, pytest.raises(UserError, match="max_sampler_gap is 0.2"):
         served_fit(models(), text_rows(tmp_path), tmp_path, server.url)
 
 
+@pytest.mark.slow
 def test_a_temperature_needs_processed_log_probs(models, tmp_path):
     rows = text_rows(tmp_path, 2)
     with StandIn(models()) as server:
@@ -155,6 +158,15 @@ def test_a_temperature_needs_processed_log_probs(models, tmp_path):
     assert {tokenizer.convert_tokens_to_ids("<|image_pad|>"), len(tokenizer)} < banned
     assert tokenizer.eos_token_id in set(settings["stop_token_ids"]) - banned
     assert gaps(tmp_path)[0] < 0.2
+
+
+@pytest.mark.parametrize("is_served", [True, False])
+def test_samples_end_at_a_stop_string(models, tmp_path, is_served):
+    objective = {"max_new_tokens": 40, "stop": list(string.printable)}
+    with StandIn(models()) as server:
+        served_fit(models(), text_rows(tmp_path, 1), tmp_path, server.url if is_served else None, objective)
+    [line] = history(tmp_path)
+    assert line["train/length"] < 12 and line["train/truncated_share"] == 0
 
 
 def changed_choice(**fields):
@@ -257,16 +269,18 @@ def test_a_time_stamp_is_parted_from_the_sign_that_it_has_merged_with():
 
 
 @pytest.mark.slow
-def test_the_command_line_resumes_with_another_server_or_none_and_stores_no_key(models, tmp_path):
+def test_the_command_line_resumes_with_another_server_or_none_and_stores_no_key(models, mixed, tmp_path):
     root = tmp_path / "run"
     key = {"MY_KEY": "hush-hush"}
     with StandIn(models()) as first, StandIn(models()) as second:
         first.fault = lambda route, request: 401 if request.get("lora_name", "").startswith("step-000001") else None
         second.fault = lambda route, request: 401 if request.get("lora_name", "").startswith("step-000002") else None
         engine = {"class_path": "VLLM", "init_args": {"url": first.url, "api_key_env": "MY_KEY"}}
-        arguments = {"rewards": ["vllm_runs.id_sums"], "generations": 2, "max_new_tokens": 2, "engine": engine}
+        arguments = {"rewards": ["vllm_runs.id_sums"], "generations": 2, "max_new_tokens": 2}
         settings = {"model.objective": {"class_path": "GRPO", "init_args": arguments}, "trainer.max_steps": 3}
-        result = run_cli(*fit_arguments(models(), root, settings | {"data.train": text_rows(tmp_path)}), env=key)
+        rows = write_rows(tmp_path / "rows.jsonl", mixed[1][:4])
+        settings |= {"model.objective.engine": engine, "data.train": rows, "data.num_workers": 1}
+        result = run_cli(*fit_arguments(models(), root, settings), env=key)
         assert result.code and "answered 401" in result.err and "hush" not in result.err, result.err
         assert saved_steps(root) == [1] and first.keys == {"Bearer hush-hush"}
         resume = ["fit", "--config", root / "config.yaml"]

@@ -101,10 +101,14 @@ class StandIn:
         axis = int(hasattr(self.processor, "image_seq_len"))  # SmolVLM's tiles are by row
         return ids + rest, {name: torch.cat(parts, axis) for name, parts in tensors.items()}
 
+    def _has_stopped(self, ids, settings):
+        text = self.processor.decode(ids)
+        return set(ids) & set(settings["stop_token_ids"]) or any(stop in text for stop in settings.get("stop", ()))
+
     def _choice(self, model, prompt, media, settings, index):
         generator = torch.Generator().manual_seed(settings["seed"] + index)
         ids, entries = [], []
-        while len(ids) < settings["max_tokens"] and not set(ids) & set(settings["stop_token_ids"]):
+        while len(ids) < settings["max_tokens"] and not self._has_stopped(ids, settings):
             inputs = {"input_ids": torch.tensor([prompt + ids])}
             if hasattr(model.config, "video_token_id") and "qwen" in model.config.model_type:
                 is_image, is_video = (
@@ -118,7 +122,7 @@ class StandIn:
             ids.append(int(torch.multinomial(processed.exp(), 1, generator=generator)))
             told = processed if self.processed else raw.log_softmax(0)
             entries.append({"token_id": ids[-1], "logprob": float(told[ids[-1]])})
-        reason = "stop" if ids[-1] in settings["stop_token_ids"] else "length"
+        reason = "stop" if self._has_stopped(ids, settings) else "length"
         return {"index": index, "token_ids": ids, "logprobs": {"content": entries}, "finish_reason": reason}
 
 

@@ -43,6 +43,7 @@ class GRPO(Objective):
         clip: With several updates: how far the probability ratio may fall below 1 and still get a gradient.
         clip_high: Likewise above 1. Null: as `clip`.
         ratio: Take that ratio for each token, or as the geometric mean over a sample.
+        stop: A sample ends with the first of these texts. Rewards see what comes before it.
         reward_timeout: Seconds after which one call of a reward function counts as failed.
         engine: What draws the samples. Null: the model that trains.
         importance_cap: With an engine, each token counts by its probability in training over that in the engine, up
@@ -70,6 +71,7 @@ class GRPO(Objective):
         clip_high: float | None = None,
         ratio: Literal["token", "sequence"] = "token",
         *,
+        stop: list[str] | None = None,
         reward_timeout: float = 120.0,
         engine: Engine | None = None,
         importance_cap: float = 2.0,
@@ -83,6 +85,8 @@ class GRPO(Objective):
         require(beta >= 0, f"model.objective.beta is {beta}; it must be 0 or more.")
         require_choice("model.objective.loss", loss, ("dapo", "grpo", "dr_grpo"))
         require_choice("model.objective.ratio", ratio, ("token", "sequence"))
+        are_texts = isinstance(stop, list | tuple) and all(isinstance(text, str) and text for text in stop)
+        require(stop is None or are_texts, 'model.objective.stop must be a list of texts, such as ["</answer>"].')
         self.rewards = Rewards(rewards, reward_weights, reward_timeout)
         self.init_args["rewards"] = [reward.stored for reward in self.rewards.each]
         for name in ("reward_timeout", "engine", "importance_cap", "max_sampler_gap"):  # a resume may change them
@@ -91,6 +95,7 @@ class GRPO(Objective):
         self.rollouts = self.rollouts_class(
             self.rewards, generations, max_new_tokens, temperature, updates, scale_rewards, drop_truncated, engine
         )
+        self.rollouts.stop = list(stop or ())
         self.columns = tuple(name for reward in self.rewards.each for name in reward.columns)
         self.beta = beta
         self.uses_reference = beta > 0

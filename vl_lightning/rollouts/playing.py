@@ -69,6 +69,7 @@ class Rollouts:
     drop_truncated: bool = False
     engine: Engine | None = None
     """None: the model that trains."""
+    stop: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         has_one_turn = type(self).play is Rollouts.play
@@ -119,6 +120,7 @@ class Rollouts:
     ) -> tuple[list[Generated], dict[str, np.ndarray]]:
         """For an evaluation: one answer to each prompt, and its figures by name. NaN where one does not apply."""
         seeds = [seed_of(now.seed, prompt.number) for prompt in prompts]
+        options = replace(options, stop=options.stop or self.stop)
         episodes = [episode for [episode] in now.play(prompts, seeds, 1, options)]
         rewarded = self._rewarded(episodes, now)
         figures = {"reward": self.rewards.total(rewarded.values)}
@@ -134,7 +136,7 @@ class Rollouts:
     def _fresh(self, prompts: Sequence[Sample], keys: list[Key], now: Moment, thinking: bool) -> tuple[Groups, Rolled]:
         started = time.perf_counter()
         seeds = [seed_of(now.seed, now.step, key) for key in keys]
-        options = Generation(self.max_new_tokens, self.temperature, thinking=thinking)
+        options = Generation(self.max_new_tokens, self.temperature, thinking=thinking, stop=self.stop)
         episodes = now.play(prompts, seeds, self.generations, options)
         seconds = time.perf_counter() - started
         if self.engine:

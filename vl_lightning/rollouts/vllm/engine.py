@@ -117,7 +117,7 @@ class VLLM(Engine):
                 request = await asyncio.to_thread(self._messages.request, folded, prompt.media, options, seeds)
                 response = await self._client.call(GENERATE, request | {"model": self._adapter.name})
                 choices = choices_in(response, folded.expanded, len(copies))
-                drawn = [self._messages.drawn(choice, options.longest) for choice in choices]
+                drawn = [self._messages.drawn(choice, options) for choice in choices]
             except EngineError as error:
                 self._failure = EngineError(f"Sampling for {self._setup.prompts.where(prompt.number)}: {error}")
                 raise self._failure from None
@@ -162,11 +162,12 @@ class VLLM(Engine):
     def _require_processed_log_probs(self) -> None:
         """Near a temperature of 1 the gap would not show raw ones. A forced token's is 0 only if it is processed."""
         token = self._messages.ends[0]
-        request = self._messages.request(Folded([token]), [], Generation(1, 1.0), range(1))
+        options = Generation(1, 1.0)
+        request = self._messages.request(Folded([token]), [], options, range(1))
         request["sampling_params"]["logit_bias"] = {str(token): 100.0}
         response = finished(self._client.call(GENERATE, request | {"model": self._adapter.name}))
         [choice] = choices_in(response, [token], 1)
-        if self._messages.drawn(choice, 1).log_probs[0] < -1e-4:
+        if self._messages.drawn(choice, options).log_probs[0] < -1e-4:
             raise EngineError(
                 f"vLLM's log-probabilities leave out the temperature, which is {self._setup.temperature:g}. "
                 "Start it with --logprobs-mode processed_logprobs."

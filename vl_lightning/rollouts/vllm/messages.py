@@ -51,6 +51,8 @@ class Messages:
             "stop_token_ids": self.ends,
             "ignore_eos": True,  # the server's folder may name other end tokens
         }
+        if options.stop:
+            sampling |= {"stop": options.stop, "skip_special_tokens": False}
         request = {"token_ids": folded.ids, "sampling_params": sampling, "return_token_ids": True}
         if media:
             request |= {"content_parts": list(map(self._part, media)), "mm_processor_kwargs": folded.processor}
@@ -65,9 +67,11 @@ class Messages:
             return {"type": "video_url", "url": f"data:video/jpeg;base64,{data}"}
         return {"type": "image_url", "url": f"data:image/png;base64,{data}"}
 
-    def drawn(self, choice: Choice, longest: int) -> Drawn:
+    def drawn(self, choice: Choice, options: Generation) -> Drawn:
         ids = choice.ids
-        if not ids or len(ids) > longest or len(ids) < longest and ids[-1] not in self.ends:
+        longest = options.longest
+        is_whole = ids and (len(ids) == longest or self._encoder.vocabulary.has_ended(ids, options.stop))
+        if not is_whole or len(ids) > longest:
             remedy = "Raise its --max-model-len." if choice.reason == "length" else GO_ON
             raise EngineError(
                 f"vLLM ended an answer after {len(ids)} of {longest} tokens, for the reason {choice.reason!r}. {remedy}"
