@@ -19,6 +19,7 @@ from vl_lightning.files import digest, file_digest, link_or_copy, locked, write_
 from vl_lightning.model.sampling import generation_arguments
 from vl_lightning.options import Generation, as_options
 from vl_lightning.record import Record, recorded_folder
+from vl_lightning.rollouts.vllm.adapters import adapts_vision, refused_parts
 from vl_lightning.run_folder import RunFolder
 from vl_lightning.tuning.adapter import (
     HEADS,
@@ -194,16 +195,10 @@ def serving_notes(adapter: Adapter, family: Family) -> list[str]:
         return ["This was trained without LoRA, so only vl_lightning loads it. For other tools, export with --merge."]
     lora = [name for name in names if ".lora_" in name]
     whole = [name for name in names if ".lora_" not in name and not name.endswith((TOKEN_ROWS, ".bias"))]
-    refused = {
-        "DoRA": config.get("use_dora"),
-        "trained biases": config.get("bias", "none") != "none" or config.get("lora_bias"),
-        "modules trained in full": config.get("modules_to_save") or whole,
-        "trained token rows": any(name.endswith(TOKEN_ROWS) for name in names),
-    }
     problems = []
-    if found := [what for what, present in refused.items() if present]:
+    if found := refused_parts(config, bool(whole), any(name.endswith(TOKEN_ROWS) for name in names)):
         problems.append(f"vLLM refuses adapters with {', '.join(found)}")
-    if any(name.startswith(family.vision_modules) for name in lora):
+    if adapts_vision(lora, family.vision_modules):
         problems.append("vLLM ignores LoRA on the vision tower and mergers without --enable-tower-connector-lora")
     if config.get("rank_pattern") or config.get("alpha_pattern"):
         problems.append("vLLM may ignore rank_pattern and alpha_pattern, and scale those layers wrongly")

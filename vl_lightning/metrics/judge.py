@@ -3,20 +3,16 @@
 import base64
 import io
 import json
-import os
 import re
-import ssl
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
-from urllib.parse import urlsplit
 
-import httpx
 import PIL.Image
 
 from vl_lightning.errors import require
 from vl_lightning.metrics.answer import Answer
 from vl_lightning.metrics.reading import final_answer
+from vl_lightning.metrics.server import ask, checked_address, excerpt, key_in
 
 _SECRET = re.compile(r"(?i)(?:(?:api|access|auth|hf|secret)[_-]?(?:key|token)|secret|password|authorization|^token)$")
 _FIELD = re.compile(r"\{(question|reference|answer)\}")
@@ -62,15 +58,7 @@ class Judge:
         timeout: float = 120.0,
         concurrency: int = 16,
     ) -> None:
-        address = urlsplit(url or "")
-        require(
-            url is None or address.scheme in ("http", "https") and address.hostname,
-            "A Judge's url must begin with http:// or https://, as in http://127.0.0.1:8000/v1.",
-        )
-        require(
-            "@" not in address.netloc and not re.search(r"(?i)(?:key|token|secret|sig\w*)=", address.query),
-            "A Judge's url holds a password or key, which would be stored. Give api_key_env in its place.",
-        )
+        address = None if url is None else checked_address(url, "A Judge's url", "http://127.0.0.1:8000/v1")
         require(prompt.strip(), "A Judge needs a prompt that says what to grade.")
         for key, value in {
             "scale": scale,
@@ -79,8 +67,10 @@ class Judge:
             "concurrency": concurrency,
         }.items():
             require(value > 0, f"A Judge's {key} is {value}; it must be above 0.")
-        path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        self._endpoint = address._replace(path=f"{path}/chat/completions").geturl() if url else ""
+        self._endpoint = ""
+        if address:
+            path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+            self._endpoint = address._replace(path=f"{path}/chat/completions").geturl()
         self._api_key = api_key
         self._api_key_env = api_key_env
         self.model = model
@@ -128,23 +118,14 @@ class Judge:
         require(
             self._endpoint, "This Judge has no url, as stored weights keep none. Give the Judge again, with its url."
         )
-        key = (self._api_key or os.environ.get(self._api_key_env or "", "")).strip()
-        require(key or not self._api_key_env, "The environment variable that api_key_env names is not set.")
-        require(key.isascii() and key.isprintable(), "The judge's key has characters that no key has.")
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        is_local = urlsplit(self._endpoint).hostname in ("127.0.0.1", "localhost", "::1")  # no proxy could reach it
-        try:
-            async with httpx.AsyncClient(timeout=None, verify=_certificates(), trust_env=not is_local) as client:
-                response = await client.post(self._endpoint, json=request, headers=headers)
-        except httpx.HTTPError as error:
-            raise ConnectionError(f"cannot reach {self._endpoint} ({type(error).__name__}: {error})") from None
-        body = response.text.replace(key, "[key]") if key else response.text  # a server may quote a wrong key
+        key = key_in(self._api_key_env, self._api_key)
+        response = await ask(self._endpoint, request, key)
         if response.status_code != 200:
-            raise ConnectionError(f"{self._endpoint} answered {response.status_code}: {body[:300]}")
+            raise ConnectionError(f"{self._endpoint} answered {response.status_code}: {excerpt(response, key)}")
         try:
             reply = str(response.json()["choices"][0]["message"]["content"])
         except (ValueError, LookupError, TypeError):
-            raise ValueError(f"{self._endpoint} gave no chat completion: {body[:300]}") from None
+            raise ValueError(f"{self._endpoint} gave no chat completion: {excerpt(response, key)}") from None
         return reply.replace(key, "[key]") if len(key) > 7 else reply
 
     def _score_in(self, reply: str, said: str) -> float:
@@ -203,9 +184,3 @@ def _image_part(image: PIL.Image.Image) -> dict[str, Any]:
     image.save(file, "JPEG", quality=95)
     address = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
     return {"type": "image_url", "image_url": {"url": address}}
-
-
-@cache
-def _certificates() -> ssl.SSLContext:
-    """Reading them takes longer than a request."""
-    return httpx.create_ssl_context()
