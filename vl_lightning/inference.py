@@ -41,6 +41,8 @@ class Live(Protocol):
 
     def for_asking(self) -> tuple[Network, Tuning, torch.dtype, Description]: ...
 
+    def return_to_device(self) -> None: ...
+
 
 class Answer(str):
     truncated = False
@@ -94,7 +96,7 @@ def load(
     """
     if isinstance(path, Live):
         require(not (base or device or dtype), "A live module keeps its own base, device and dtype. Give none.")
-        return _LiveAssistant(*path.for_asking())
+        return _LiveAssistant(path)
     paths = dict(path) if isinstance(path, Mapping) else {"default": path}
     require(paths, "load() needs at least one adapter.")
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -267,12 +269,18 @@ class Assistant:
 
 
 class _LiveAssistant(Assistant):
-    def __init__(self, network: Network, tuning: Tuning, dtype: torch.dtype, description: Description) -> None:
+    def __init__(self, module: Live) -> None:
+        network, tuning, dtype, description = module.for_asking()
+        self._module = module
         self._network = network
         self._dtype = dtype
         self._undo = []
         self._voices = {"default": _voice(None, tuning, description)}
         self.active = "default"
+
+    def _answer(self, row: Row, generation: Mapping[str, Any]) -> dict[str, Any]:
+        self._module.return_to_device()
+        return super()._answer(row, generation)
 
     def add(self, name: str, path: Location, *, trust_heads: bool = False) -> Assistant:
         raise UserError("A live module takes no other adapter. Load the adapters from their folders.")

@@ -242,6 +242,11 @@ class VLModule(LightningModule):
         }
         return self.network, self._served or self.tuning, self._builder.dtype, replace(description, settings=settings)
 
+    def return_to_device(self) -> None:
+        """Lightning moves the weights to the host when a stage ends."""
+        if self.device.type == "cpu":
+            self.to(self._builder.placement.strategy.root_device)
+
     def configure_callbacks(self) -> list[Callback]:
         """Lightning calls this first, for each fit, validation, test or prediction."""
         trainer = self.trainer

@@ -78,6 +78,19 @@ def test_a_dense_pass_never_waits_and_sampling_seldom_does(family, models, mixed
         assert sum(pretend_gpu.waits.values()) == 3 + 2, pretend_gpu.waits  # for the prompts, and after each 8 tokens
 
 
+def test_a_live_module_answers_on_the_device_that_it_trained_on(models, mixed, tmp_path):
+    base = models()
+    with pretend_gpu.pretend_gpu():
+        module = fit(base, mixed[0], tmp_path, **ON_GPU)
+        assistant = load(module)
+        for _ in range(2):
+            assert module.device.type == "cpu"
+            before = pretend_gpu.kernels["mm"]
+            assistant.ask("Why?", max_new_tokens=2)
+            assert pretend_gpu.kernels["mm"] > before
+            module.cpu()  # as after a later stage
+
+
 def test_expert_lora_never_waits_and_takes_the_matmul_of_frozen_experts(models, mixed, tmp_path):
     base = models("qwen3_vl_moe")
     with pretend_gpu.pretend_gpu(capability=(9, 0)):

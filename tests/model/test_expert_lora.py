@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, inject_adapter_in_model
+from chats import stock_model
+from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 from peft.tuners.lora.layer import ParamWrapper
 from runs import fit
 from transformers import Qwen3VLMoeTextConfig
 from transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe import Qwen3VLMoeTextSparseMoeBlock
 
-from vl_lightning import GRPO, LoRA
+from vl_lightning import GRPO, LoRA, load
 from vl_lightning.model.expert_lora import route_expert_lora
 
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
@@ -83,6 +84,23 @@ def test_training_sampling_and_a_reference_merge_nothing(never_merged, models, m
     model = {"lora": LoRA(r=2, experts=True), "objective": objective}
     module = fit(models("qwen3_vl_moe"), mixed[0], tmp_path, model, {"global_batch_size": 2})
     assert all(item.any() for name, item in module.named_parameters() if ".experts." in name and "lora_B" in name)
+
+
+@pytest.mark.slow
+def test_load_switches_between_adapters_and_merges_none(models, tmp_path, request):
+    base = models("qwen3_vl_moe")
+    ids = torch.arange(40, 52)[None]
+    configs = {"low": lora(), "attention": LoraConfig(target_modules=["q_proj"]), "high": lora(r=8)}
+    expected = {None: stock_model(base)(ids).logits}
+    for name, config in configs.items():
+        model = get_peft_model(stock_model(base), config)
+        model.save_pretrained(tmp_path / name, save_embedding_layers=False)
+        expected[name] = model(input_ids=ids).logits
+    request.getfixturevalue("never_merged")
+    assistant = load({name: tmp_path / name for name in configs}, device="cpu")
+    for name, logits in expected.items():
+        torch.testing.assert_close(assistant.use(name).model(ids).logits, logits, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(expected["low"], expected["high"], atol=1e-2)
 
 
 def test_its_arithmetic_is_near_that_of_frozen_experts():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+import torch
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
@@ -43,6 +44,10 @@ class Family(ABC):
 
     def fsdp_fault(self, config: PretrainedConfig) -> str | None:
         """Why FSDP cannot train this model."""
+        return None
+
+    def gradient_fault(self, device: torch.device) -> str | None:
+        """Why the installed kernels must not train this family on that device, with the remedy."""
         return None
 
     def notes(self) -> list[str]:

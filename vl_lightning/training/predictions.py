@@ -55,8 +55,8 @@ def media_names(exchange: Exchange) -> dict[str, list[str | list[str]]]:
     """The paths or URLs of what the row shows, under the keys that a record would have them."""
     names: dict[str, list[str | list[str]]] = {}
     for part in Row(exchange.turns).media:
-        sources = part.source if isinstance(part.source, tuple) else None
-        name = list(map(name_of, sources)) if sources else name_of(part.source)  # type: ignore[arg-type]
+        source = part.source
+        name = [name_of(frame.source) for frame in source] if isinstance(source, tuple) else name_of(source)
         names.setdefault("images" if isinstance(part, Image) else "videos", []).append(name)
     return names
 

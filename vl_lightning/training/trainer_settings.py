@@ -43,6 +43,8 @@ class TrainerSettings(Callback):
             self._set(trainer, _signal_connector=_NoHandlers(trainer))
         if stage != "fit":
             return
+        fault = self._data.needs.tuning.spec.family.gradient_fault(strategy.root_device)
+        require(not fault, str(fault))
         if not self._data.has("val"):
             self._set(trainer, limit_val_batches=0)
         if self._resumes:

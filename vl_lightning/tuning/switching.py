@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from vl_lightning.heads.runner import Heads
+from vl_lightning.model.expert_lora import route_expert_lora
 from vl_lightning.model.network import Network
 from vl_lightning.tuning.adapter import HEAD_PREFIX, PEFT_PREFIX
 from vl_lightning.tuning.assembly import built_heads, load_tensors, stored_name
@@ -35,6 +36,7 @@ class SwitchedAdapter:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Already found a `peft_config`")
                 inject_adapter_in_model(LoraConfig(**trained.lora | {"bias": "none"}), model, key)
+            route_expert_lora(model)
         self.heads = Heads(built_heads(tuning.heads, model)).to(model.device)
         targets = {stored_name(name, key): item for name, item in model.named_parameters() if f".{key}." in name}
         targets |= self.heads.state_dict(prefix=HEAD_PREFIX, keep_vars=True)
