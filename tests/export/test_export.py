@@ -325,8 +325,11 @@ def test_notes_on_another_base_quantization_and_a_missing_processor(models, tmp_
     described(adapter, base_fingerprint=ModelSpec(str(models())).fingerprint, quantization="nf4")
     assert export(adapter, tmp_path / "same") == []
     perturbed(load(models())).save_pretrained(tmp_path / "other")
-    other, quantized, bare = export(adapter, tmp_path / "out", merge=True, base=str(tmp_path / "other"))
-    assert "not the base" in other and "nf4" in quantized and "no processor" in bare
+    with pytest.raises(UserError, match="changed"):
+        export(adapter, tmp_path / "out", merge=True, base=str(tmp_path / "other"))
+    shutil.copytree(models(), tmp_path / "bare", ignore=shutil.ignore_patterns("*token*", "*processor*", "*.jinja"))
+    quantized, bare = export(adapter, tmp_path / "out", merge=True, base=str(tmp_path / "bare"))
+    assert "nf4" in quantized and "no processor" in bare
 
 
 LAYER = PEFT_PREFIX + "model.language_model.layers.0.self_attn"

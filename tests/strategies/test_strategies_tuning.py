@@ -40,11 +40,11 @@ CASES = {
 ONLY = {"smolvlm": ["ddp", "zero2", *SHARDED], "qwen4 experts": ["zero3"], "random weights": ["fsdp"]}
 
 
-def assert_strategies_agree(strategies, base, train, root, model, data=(), **options):
+def assert_strategies_agree(strategies, base, train, root, model, data=(), tolerance=1e-5, **options):
     expected = fit("one", base, train, root / "one", GENTLE | model, data, **options)
     done = [fit(name, base, train, root / name, GENTLE | model, data, **options) for name in strategies]
     for run in done:
-        assert_same(run, expected)
+        assert_same(run, expected, tolerance)
     return done
 
 
@@ -54,7 +54,10 @@ def test_sharded_steps_equal_one_process(case, models, mixed, tmp_path):
     # Seven rows and then one: the ranks' row counts differ, and then one rank has only a filler to route.
     data = {"global_batch_size": 7, "shuffle": False}
     names = ONLY.get(case, SHARDED)
-    for run in assert_strategies_agree(names, models(family, tied), mixed[0], tmp_path, model, data, max_steps=3):
+    tolerance = 5e-5 if family.startswith(("qwen3_5", "qwen4")) else 1e-5  # recurrence magnifies rounding
+    for run in assert_strategies_agree(
+        names, models(family, tied), mixed[0], tmp_path, model, data, tolerance, max_steps=3
+    ):
         assert any(rank["packs"][0]["shared"] for rank in run.ranks) == (not family.startswith("qwen4"))
         assert [rank["packs"][1]["rows"] for rank in run.ranks] == [1, 0]
 

@@ -220,7 +220,11 @@ def test_an_adapter_is_merged_and_a_new_one_trained(models, mixed, tmp_path):
     assert all("o_proj" in name for name in weights(tmp_path / "run/adapter"))
     base = json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())["base_model_name_or_path"]
     inputs, _ = stock_inputs(AutoProcessor.from_pretrained(base), mixed[1][0])
-    torch.testing.assert_close(module(**inputs).logits, stock_model(base, tmp_path / "run/adapter")(**inputs).logits)
+    logits = module(**inputs).logits
+    # The lean layers add in another order than stock's, which moves a logit by about 1e-5.
+    torch.testing.assert_close(logits, stock_model(base, tmp_path / "run/adapter")(**inputs).logits, atol=1e-4, rtol=0)
+    for lost in (stock_model(base), stock_model(models(), tmp_path / "run/adapter")):
+        assert (logits - lost(**inputs).logits).abs().max() > 1e-2
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,9 @@ def export(
         spec = ModelSpec(str(folder), base=base and find_model(base), base_key="--base")
         if not (merge and base and spec.inherited.base_is_quantized):  # that needs the unquantized model
             spec.require_trained_base()
-    notes = [*weights.notes, f"Took {weights.name}."]
+    notes = list(weights.notes)
+    if weights.step:
+        notes.append(f"Took {weights.name}.")
     try:
         with recorded_folder(out) as draft:
             if is_whole:

@@ -87,6 +87,8 @@ class PagedDecoder:
     No pages are reserved. If they would exceed `most_pages`, the youngest sample gives its own up, and begins again.
     """
 
+    _routes: Routes
+
     def __init__(self, backbone: Backbone, step: TokenStep, copies: int, most_slots: int, most_pages: int) -> None:
         self._backbone = backbone
         self._step = step

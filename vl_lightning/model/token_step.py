@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vl_lightning.families import stages
 from vl_lightning.families.backbone import Backbone
-from vl_lightning.families.passes import Attention, Stage
+from vl_lightning.families.passes import Attention, Fuse, Stage
 from vl_lightning.families.token_layers import TokenLayer
 from vl_lightning.model import memory
 from vl_lightning.model.lean import compute_dtype
@@ -44,6 +44,10 @@ class Speedups:
 
     def may_use(self, name: str) -> bool:
         return self.errors.get(name, 0.0) is not None
+
+
+def _as_it_is(stage: Stage) -> Stage:
+    return stage
 
 
 class TokenStep:
@@ -93,7 +97,7 @@ class TokenStep:
             self._layers = [layer.merged(self._dtype) for layer in self._layers]
             self._run = None
 
-    def _hidden(self, slots: Slots, fuse: Callable[[Stage], Stage] = lambda stage: stage) -> Tensor:
+    def _hidden(self, slots: Slots, fuse: Fuse = _as_it_is) -> Tensor:
         backbone = self._backbone
         embeddings = backbone.language.embed_tokens(slots.ids[None])
         if self._layers is None:
