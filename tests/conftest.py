@@ -1,10 +1,21 @@
 import os
+import re
+from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 import pytest
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses among them
+def pytest_collection_modifyitems(items):
+    lines = (Path(__file__).parent / "release_tier.txt").read_text().splitlines()
+    names = [re.escape(line).replace(r"\*", ".*") for line in lines if line.startswith("test_")]
+    for item in items:
+        if re.fullmatch("|".join(names), item.name):
+            item.add_marker(pytest.mark.release)
 
 
 @pytest.fixture(scope="session")

@@ -92,6 +92,13 @@ def test_only_the_run_folder_spells_out_its_files():
     assert all(line.startswith("migrations/") for line in lines)  # those are the names of an earlier release
 
 
+def test_the_release_tier_names_tests_that_exist():
+    tests = Path(__file__).parent
+    source = "".join(path.read_text() for path in tests.rglob("test_*.py"))
+    names = re.findall(r"^test_\w+", (tests / "release_tier.txt").read_text(), re.MULTILINE)
+    assert names and not [name for name in names if f"def {name}(" not in source]
+
+
 @pytest.mark.slow
 def test_load_imports_no_lightning():
     code = "import sys; from vl_lightning import load; sys.exit('lightning' in sys.modules)"

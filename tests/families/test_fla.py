@@ -72,8 +72,7 @@ def test_selftest_passes_transformers_torch_path_and_no_wrong_gradient(factor, t
 
 
 @pytest.mark.release
-@needs_fla
-def test_the_kernels_agree_with_torch_under_tritons_interpreter():
+def test_the_kernels_agree_with_torch_under_tritons_interpreter(tmp_path):
     code = """
 import torch
 from triton.runtime import Autotuner
@@ -86,6 +85,10 @@ from vl_lightning.families.qwen.fla_kernels import largest_error
 print(largest_error(torch.device("cpu"), torch.float32, heads=2, size=32))
 """
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    if not find_spec("fla"):  # installed for this test alone, as the others expect the plain path on a CPU
+        install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path, "fla-core", "einops"]
+        subprocess.run([sys.executable, "-m", *install], check=True)
+        environment["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *sys.path])
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-5000:]
     assert float(result.stdout.split()[-1]) < 1e-4

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from chats import write_rows
-from runs import fit
+from chats import chat, write_rows
+from runs import fit, trainer
 
-from vl_lightning import LoRA
-from vl_lightning.model import fusion
+from vl_lightning import LoRA, VLDataModule, VLModule
+from vl_lightning.model import fusion, token_step
 
 pytestmark = [pytest.mark.release, pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")]
 
@@ -31,3 +31,17 @@ def test_compiled_blocks_build_for_sm_90(family, lora, kinds, models, mixed, tmp
     assert all(
         ".target sm_90" in kernel.asm["ptx"] and kernel.asm["cubin"].startswith(b"\x7fELF") for kernel in kernels
     )
+
+
+def test_the_compiled_sampling_step_builds_for_sm_90(models, tmp_path, request):
+    from hopper import building_for_hopper
+
+    token_step._compiled.cache_clear()
+    request.addfinalizer(token_step._compiled.cache_clear)
+    module = VLModule(models(), compile=True, generation={"max_new_tokens": 3})
+    with building_for_hopper() as kernels:
+        trainer(tmp_path, precision="bf16-mixed").predict(
+            module, VLDataModule(predict=[chat("Hi", "x")], num_workers=0)
+        )
+    assert module.network.speedups.errors["compiled"] is not None
+    assert len(kernels) > 5 and all(kernel.asm["cubin"].startswith(b"\x7fELF") for kernel in kernels)
