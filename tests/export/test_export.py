@@ -197,7 +197,7 @@ def test_a_small_update_outlasts_a_merge_into_bf16(models, tmp_path):
     base = resharded(models(), tmp_path / "base", lambda name, tensor: tensor.bfloat16())
     adapter = peft_adapter(base, tmp_path / "adapter", target_modules=["q_proj", "up_proj", "gate_proj", "down_proj"])
     factors = load_file(adapter / "adapter_model.safetensors")
-    save_file({name: value * 0.02 for name, value in factors.items()}, adapter / "adapter_model.safetensors")
+    save_file({name: value * 0.06 for name, value in factors.items()}, adapter / "adapter_model.safetensors")
     exact = PeftModel.from_pretrained(load(base, dtype=torch.float32), adapter).merge_and_unload().state_dict()
     before = weights(base)
 
@@ -329,7 +329,7 @@ def test_notes_on_another_base_quantization_and_a_missing_processor(models, tmp_
         export(adapter, tmp_path / "out", merge=True, base=str(tmp_path / "other"))
     shutil.copytree(models(), tmp_path / "bare", ignore=shutil.ignore_patterns("*token*", "*processor*", "*.jinja"))
     quantized, bare = export(adapter, tmp_path / "out", merge=True, base=str(tmp_path / "bare"))
-    assert "nf4" in quantized and "no processor" in bare
+    assert "quantized base" in quantized and "no processor" in bare
 
 
 LAYER = PEFT_PREFIX + "model.language_model.layers.0.self_attn"

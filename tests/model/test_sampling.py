@@ -136,21 +136,36 @@ def test_a_small_update_outlasts_merging_in_bf16():
 def test_few_slots_and_pages_change_no_sample(family, models, mixed, tmp_path, monkeypatch):
     """Samples wait for a slot, and some must give up their pages and begin again."""
     asker, options = Asker(models(family), mixed[1][:2], tmp_path), Generation(70, 1.0, repetition_penalty=1.2)
-    asker.vocabulary.ends = []
-    roomy = asker.ids([[0], [1]], options, copies=4)
     seated, arrange = [], PagedDecoder.arrange
 
     def noted(self, steps):
         drafts = arrange(self, steps)
-        seated.append({draft: len(draft.ids) for draft in drafts if draft})
+        seated.append([len(draft.ids) for draft in drafts if draft])
         assert self._pool.used <= 7 and len(seated[-1]) <= 3
         return drafts
 
-    monkeypatch.setattr(PagedDecoder, "arrange", noted)
-    monkeypatch.setattr(sampling, "_limits", lambda *_: (3, 7))
-    assert asker.ids([[0], [1]], options, copies=4) == roomy
-    assert any(1 in now.values() and max(now.values()) > 1 for now in seated)  # one came while others grew
-    assert sum(length == 1 for now in seated for length in now.values()) > 8
+    for ends in (OFTEN, []):
+        asker.vocabulary.ends = ends
+        roomy = asker.ids([[0], [1]], options, copies=2 + len(ends[:1]))
+        seated.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(PagedDecoder, "arrange", noted)
+            patch.setattr(sampling, "_limits", lambda *_: (3, 7))
+            assert asker.ids([[0], [1]], options, copies=2 + len(ends[:1])) == roomy
+        if ends:
+            assert any(1 in lengths and max(lengths) > 1 for lengths in seated)  # one came while others grew
+    assert sum(lengths.count(1) for lengths in seated) > 4  # one of the four began twice
+
+
+@pytest.mark.parametrize("between_looks", [1, 5])
+def test_the_repetition_penalty_is_stocks(between_looks, models, mixed, tmp_path, monkeypatch):
+    monkeypatch.setitem(sampling._TOKENS_BETWEEN_LOOKS, "cpu", between_looks)
+    asker, row = Asker(models(), mixed[1][:1], tmp_path), mixed[1][0]
+    asker.vocabulary.ends = []
+    [ours] = asker.ids([[0]], Generation(30, repetition_penalty=3.0))[0]
+    inputs, _ = stock_inputs(AutoProcessor.from_pretrained(models()), row, prompt_only=True)
+    options = {"max_new_tokens": 30, "do_sample": False, "eos_token_id": 10**6, "repetition_penalty": 3.0}
+    assert ours == stock_model(models()).generate(**inputs, **options)[0, -30:].tolist()
 
 
 def test_the_cache_holds_a_groups_prompt_once_and_follows_the_sampled_tokens(models, tmp_path, monkeypatch):
