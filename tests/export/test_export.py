@@ -267,7 +267,9 @@ def test_a_result_has_heads_pixel_limits_and_no_training_state(models, tmp_path,
     assert "task heads" in note
     assert not {"optimizer.safetensors", "state.json"} & {path.name for path in out.iterdir()}
     assert (out / "heads.safetensors").read_bytes() == (adapter / "heads.safetensors").read_bytes()
-    assert read_description(out / "vl_lightning.json") == Description(base="" if merge else str(base), **values)
+    description = read_description(out / "vl_lightning.json")
+    expected = Description(base="" if merge else str(base), **values)
+    assert description.hash and replace(description, hash="", parent={}, base_nearby="") == expected
     assert AutoProcessor.from_pretrained(out).image_processor.size["longest_edge"] == 9 * 1024
     assert Adapter.is_at(out) != merge
     if merge:

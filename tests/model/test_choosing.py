@@ -34,3 +34,10 @@ def test_evenly_spread_numbers_give_each_token_its_share(temperature, top_k, top
     assert (torch.bincount(ids, minlength=SIZE) / DRAWS - shares).abs().max() < 2 / DRAWS and shares[ids].min() > 0
     torch.testing.assert_close(log_probs[:, 0], (logits[0] / temperature).log_softmax(dim=0)[ids], atol=1e-4, rtol=0)
     assert float(entropies[0]) == pytest.approx(float(torch.special.entr(allowed.softmax(dim=1)).sum()), abs=1e-4)
+
+
+def test_the_penalty_covers_the_prompt_and_what_is_chosen_between_two_looks():
+    chooser = Chooser(Generation(repetition_penalty=10.0), vocabulary=None)
+    chooser.prepare([Draft(0, 0, np.zeros(0), [0], [1])], 3, torch.device("cpu"))
+    logits = torch.tensor([[9.0, 8, 7, 6, 5, 4]])
+    assert [int(chooser(logits.clone(), step)[0]) for step in range(3)] == [2, 3, 4]
