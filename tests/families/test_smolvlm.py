@@ -154,7 +154,7 @@ def test_published_weights_give_stock_loss_gradient_and_answers(tmp_path):
     start = tmp_path / "one/adapter"
     module = fit(start, train, tmp_path / "two", model, data)
     loss, expected = stock_step(base, start, rows, lr=0.01, processor=start)
-    assert history(tmp_path / "two")[0]["train/loss"] == pytest.approx(loss, rel=1e-5)
+    assert history(tmp_path / "two")[0]["train/loss"] == pytest.approx(loss, rel=1e-4)  # 30 layers round by 1e-5
     assert distance(weights(tmp_path / "two/adapter"), expected, start=weights(start)) < 1e-4
 
     trainer(tmp_path).predict(module, VLDataModule(predict=train, **data))
