@@ -1,10 +1,12 @@
 """What a sampled token costs in operators and in cache, and what merging LoRA in bf16 does to an update.
 
-These are counts, for layers of Qwen3-VL-2B's shape with LoRA. The fused
-kernels are those that Inductor makes for this CPU.
+These are counts, for layers of Qwen3-VL-2B's shape with LoRA. The compiled kernels are those that Inductor makes
+for an H100, which needs a CUDA build of torch and no GPU.
 """
 
 import argparse
+import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -67,14 +69,16 @@ def operators(backbone):
     def codegen(self, stock=scheduler.Scheduler.codegen):
         kernels = [node for node in self.nodes if not isinstance(node, scheduler.NopKernelSchedulerNode)]
         matmuls = sum(node.is_extern() for node in kernels)
-        print(f"Kernels for a token and layer, compiled: {len(kernels)}, of which {matmuls} are matmuls", flush=True)
+        print(
+            f"Kernels for a token and layer, compiled for sm_90: {len(kernels)}, of which {matmuls} are matmuls",
+            flush=True,
+        )
         raise StopIteration
 
-    with (
-        patch.object(scheduler.Scheduler, "codegen", codegen),
-        patch.object(torch.backends.mkldnn, "is_available", lambda: False),
-        torch._inductor.config.patch(fx_graph_cache=False),
-    ):
+    sys.path.append(str(Path(__file__).parents[2] / "tests/support"))
+    from hopper import building_for_hopper
+
+    with building_for_hopper(), patch.object(scheduler.Scheduler, "codegen", codegen):
         try:
             merged(token_step._compiled, hidden, cos, sin, decoder._slots)
         except Exception as error:  # the count is all that is wanted

@@ -53,7 +53,7 @@ def tokens_a_second(module: VLModule, stock: torch.nn.Module, bench: Bench, prec
 
     def theirs() -> int:
         lengths = {"max_new_tokens": tokens, "min_new_tokens": tokens}
-        stock.eval().generate(input_ids=prompts, do_sample=True, top_k=0, **lengths).cpu()  # type: ignore[operator]
+        stock.eval().generate(input_ids=prompts, attention_mask=prompts > 0, do_sample=True, top_k=0, **lengths).cpu()  # type: ignore[operator]
         return _COPIES * tokens
 
     def rate(draw: Callable[[], int]) -> float:
