@@ -55,7 +55,7 @@ def started(backbone, step, prompts, length):
 
 def operators(backbone):
     step = token_step.TokenStep(backbone, token_step.Speedups(compile=False), is_sharded=False)
-    decoder, drafts = started(backbone, step, prompts=1, length=8)
+    decoder, drafts = started(backbone, step, prompts=2, length=300)
     decoder.arrange(1)
     hidden = torch.zeros(len(drafts), 2048, dtype=torch.bfloat16)
     cos, sin = backbone.rotation(hidden[None], decoder._slots.positions)
@@ -75,9 +75,11 @@ def operators(backbone):
         )
         raise StopIteration
 
-    sys.path.append(str(Path(__file__).parents[2] / "tests/support"))
+    sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/support"))
     from hopper import building_for_hopper
 
+    for pages in decoder._slots.attentions.values():
+        pages.held = pages.held.bfloat16()  # as on CUDA
     with building_for_hopper(), patch.object(scheduler.Scheduler, "codegen", codegen):
         try:
             merged(token_step._compiled, hidden, cos, sin, decoder._slots)

@@ -260,7 +260,8 @@ class PagedDecoder:
             return
         self._let_go()
         mask = table.new_zeros(self._size, 1, pages.shape[1] * PAGE, dtype=torch.float32)
-        self._routes = Routes(readers, table, inverse, table.new_zeros(self._size), mask)
+        is_key = upload(np.array([[[True]], [[False]]]), self._device)
+        self._routes = Routes(readers, table, inverse, table.new_zeros(self._size), mask, is_key)
         self._slots = Slots(table.new_zeros(self._size), positions, {}, self._states)
         for layer, held in self._pool.layers.items():
             self._slots.attentions[layer] = LayerPages(held, self._routes)

@@ -33,6 +33,7 @@ class Routes:
     inverse: Tensor  # (pages x lanes,) each lane's place in `table`
     writes: Tensor  # (slots,) where the step's token goes, among the tokens of all pages
     mask: Tensor  # (slots, 1, width x PAGE): 0, or -inf for a token that is not seen
+    is_key: Tensor  # (2, 1, 1): True and False
 
 
 def lane_routes(pages: np.ndarray, copies: np.ndarray, pool: int, group: int, sharers: int) -> list[np.ndarray]:
@@ -60,7 +61,8 @@ class LayerPages:
         slots, heads, size = query.shape
         key_heads = key.shape[1]
         by_head = (key_heads, slots, heads // key_heads)
-        self.held[:, routes.writes] = torch.cat([key, value], dim=1).transpose(0, 1).to(self.held.dtype)
+        both = torch.where(routes.is_key, key[:, None], value[:, None])  # compiled, a `cat` would be two more kernels
+        self.held[:, routes.writes] = both.flatten(1, 2).transpose(0, 1).to(self.held.dtype)
         keys, values = self.held.view(2, -1, PAGE, size)  # (key heads x pages, PAGE, size) each
         queries = query.unflatten(1, (key_heads, -1)).transpose(0, 1)
         queries = queries.to(keys.dtype, memory_format=torch.contiguous_format).reshape(key_heads, -1, size)
