@@ -64,6 +64,8 @@ class Projection:
             return Projection([joined.to(dtype)], self.bias, None, None)
         with torch.autocast(self.up.device.type, enabled=False):
             exact = torch.cat(self.weights).float().addmm_(self.up.float(), self.down.float())
+        if dtype == torch.float32:  # a CPU multiplies a few rows faster in this layout
+            return Projection([exact.T.contiguous().T], self.bias, None, None)
         return Projection([rounded_by_chance(exact, dtype, seed=0)], self.bias, None, None)
 
 
