@@ -152,7 +152,7 @@ def test_a_second_ctrl_c_stops_at_once(models, tmp_path):
 @pytest.mark.parametrize(
     "moment, number, codes",
     [
-        ("attach", signal.SIGUSR1, [128 + signal.SIGUSR1, 0]),
+        ("serve", signal.SIGUSR1, [128 + signal.SIGUSR1, 0]),
         # Loaders are made after the point where Lightning installs its handlers, and before the first step.
         ("train_dataloader", signal.SIGUSR1, [128 + signal.SIGUSR1, 0]),
         ("train_dataloader", signal.SIGTERM, [1, -signal.SIGTERM]),

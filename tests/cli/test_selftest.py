@@ -61,5 +61,5 @@ def test_on_several_ranks_it_checks_the_strategy(strategy, tmp_path):
 
 def test_it_replaces_no_file_of_the_users(tmp_path):
     (tmp_path / "selftest.json").write_text("mine")
-    assert "Give another --out" in run_cli("selftest", cwd=tmp_path).err
+    assert "set another --out" in run_cli("selftest", cwd=tmp_path).err
     assert (tmp_path / "selftest.json").read_text() == "mine"
