@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from vl_lightning.batching.summary import problem_list
+from vl_lightning.data.dataset import Dataset
+from vl_lightning.data.encoding import ChatSource
 from vl_lightning.earlier_rows import EarlierRows
+from vl_lightning.errors import UserError, require
+from vl_lightning.model.attention import require_within_window
 from vl_lightning.objectives import Objective
 from vl_lightning.options import Generation
 from vl_lightning.templates import Templates
@@ -55,3 +62,41 @@ class DataNeeds:
     def goes_by_steps(self, split: str) -> bool:
         """Whether the objective sees all packs of a step before the first runs."""
         return self.sends_samples(split) and (split == "train" or self.objective.rollouts is None)
+
+    @property
+    def reads_records(self) -> bool:
+        """Whether the objective needs more of a row than its tokens."""
+        return self.objective.takes != "answers" or bool(self.objective.columns)
+
+    def require_usable(self, split: str, dataset: Dataset, skips_bad_rows: bool, is_augmented: bool) -> None:
+        skips = skips_bad_rows or self.earlier.skips(dataset)
+        if dataset.problems and not (skips and len(dataset)):
+            remedy = "Fix them, or set data.on_error to skip." if len(dataset) else "No row is usable."
+            listed = problem_list(dataset.problems.values(), most=5)
+            raise UserError(f"data.{split} has {len(dataset.problems):,} bad row(s).\n{listed}\n{remedy}")
+        require(len(dataset), f"data.{split} has no rows. Check its path and split.")
+        if not all(isinstance(file.source, ChatSource) for file in dataset.files):
+            other = f"data.{split} has synthetic or preset rows"
+            require(split not in self.generates, f"Answers can be generated only for chats, and {other}.")
+            require(self.token_loss, f"model.token_loss_weight is 0, and {other}, with no head targets.")
+            require(split != "train" or not is_augmented, f"data.transform needs pictures, and {other}.")
+            require(not self.reads_records, f"model.objective needs chats, and {other}.")
+        longest = int(dataset.columns["longest"].max()) + self.to_sample(split)
+        require_within_window(self.tuning.spec.config, longest, f"A row of data.{split}")
+        if split == "train":
+            self._require_lessons(dataset)
+
+    def _require_lessons(self, dataset: Dataset) -> None:
+        if self.objective.takes == "pairs" and not dataset.columns["others"].all():
+            raise UserError(
+                f"{dataset.where(int(dataset.columns['others'].argmin()))} has no rejected answer, and model.objective "
+                "takes pairs. Name its keys, as in `columns: {chosen: better, rejected: worse}`, or remove the row."
+            )
+        for place, name in enumerate(self.tuning.heads):
+            unused = ", ".join(sorted(set().union(*dataset.unused.values()))[:20]) or "none"
+            has_target = (dataset.columns["targets"] >> np.uint64(place) & 1).any()
+            require(
+                name in self.tuning.spec.inherited.heads or has_target,
+                f"The head {name!r} finds no target in data.train. Check its `field`; the keys that nothing reads "
+                f"are: {unused}.",
+            )

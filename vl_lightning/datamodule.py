@@ -20,7 +20,6 @@ from vl_lightning.batching.loader import BatchMaker, PackLoader, TrainLoader, Wo
 from vl_lightning.batching.pace import Pace, run_seed
 from vl_lightning.batching.packing import Packer
 from vl_lightning.batching.sampler import GroupBatchSampler, PackRows, Splitter, evaluation_steps
-from vl_lightning.batching.summary import problem_list
 from vl_lightning.console import say
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.encoding import ChatSource, Encoder
@@ -31,7 +30,6 @@ from vl_lightning.data.sources import SourceOpener, as_sources, held_tables
 from vl_lightning.data_needs import DataNeeds
 from vl_lightning.errors import UserError, require, require_choice
 from vl_lightning.files import cache_root
-from vl_lightning.model.attention import require_within_window
 from vl_lightning.options import (
     USUAL_ANSWER_TOKENS,
     Generation,
@@ -323,36 +321,9 @@ class VLDataModule(LightningDataModule):
     def verify_split(self, split: str) -> None:
         """Raises UserError for bad rows, unless they are to be skipped."""
         dataset = self.dataset(split)
-        skips = self.on_error == "skip" or self.needs.earlier.skips(dataset)
-        if dataset.problems and not (skips and len(dataset)):
-            remedy = "Fix them, or set data.on_error to skip." if len(dataset) else "No row is usable."
-            listed = problem_list(dataset.problems.values(), most=5)
-            raise UserError(f"data.{split} has {len(dataset.problems):,} bad row(s).\n{listed}\n{remedy}")
-        require(len(dataset), f"data.{split} has no rows. Check its path and split.")
-        if not all(isinstance(file.source, ChatSource) for file in dataset.files):
-            other = f"data.{split} has synthetic or preset rows"
-            require(split not in self.needs.generates, f"Answers can be generated only for chats, and {other}.")
-            require(self.needs.token_loss, f"model.token_loss_weight is 0, and {other}, with no head targets.")
-            require(split != "train" or not self.transform, f"data.transform needs pictures, and {other}.")
-            require(self.needs.objective.takes == "answers", f"model.objective needs chats, and {other}.")
-        if split == "train" and self.needs.objective.takes == "pairs":
-            for number in np.flatnonzero(dataset.columns["other_tokens"] == 0)[:1].tolist():
-                raise UserError(
-                    f"{dataset.where(number)} has no rejected answer, and model.objective takes pairs. Name its keys, "
-                    "as in `columns: {chosen: better, rejected: worse}`, or remove the row."
-                )
+        self.needs.require_usable(split, dataset, self.on_error == "skip", self.transform is not None)
         if split == "train":
             self.advice = self.needs.objective.review(dataset.notes, self.global_batch_size)
-        tuning = self.needs.tuning
-        longest = int(dataset.columns["longest"].max()) + self.needs.to_sample(split)
-        require_within_window(tuning.spec.config, longest, f"A row of data.{split}")
-        for place, name in enumerate(tuning.heads if split == "train" else ()):
-            unused = ", ".join(sorted(set().union(*dataset.unused.values()))[:20]) or "none"
-            require(
-                name in tuning.spec.inherited.heads or (dataset.columns["targets"] >> np.uint64(place) & 1).any(),
-                f"The head {name!r} finds no target in data.train. Check its `field`; the keys that nothing reads "
-                f"are: {unused}.",
-            )
 
     def sampler(self, rank: int = 0, world_size: int = 1) -> GroupBatchSampler:
         dataset = self.dataset("train")

@@ -70,6 +70,11 @@ def test_only_the_last_answer_is_judged_and_the_key_can_be_named(models, tmp_pat
     assert result.code == 0 and "[[Late" in result.out and "[[Early" not in result.out
 
 
+def test_rows_that_can_have_no_thumb_are_refused(models, tmp_path):
+    with pytest.raises(UserError, match="model.objective needs chats"):
+        fit(models(), "synthetic", tmp_path, {"objective": KTO()})
+
+
 def test_a_changed_thumb_is_other_data(models, tmp_path):
     rows = thumbs_of([chat(f"Question {number}", "Answer") for number in range(3)])
     path = write_rows(tmp_path / "rows.jsonl", rows)
