@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -144,7 +144,7 @@ class TokenStep:
             return faster
 
         if compiles:
-            run = trusted("compiled", lambda: partial(self._hidden, slots, _compiled)) or run
+            run = trusted("compiled", lambda: partial(self._hidden, slots, cast(Fuse, _compiled))) or run
         if records:
             run = trusted("graph", lambda: record(run, tried)) or run
         return run
