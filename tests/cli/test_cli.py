@@ -174,6 +174,7 @@ def test_the_demo_goes_from_chance_to_right_answers(tmp_path):
 
 
 @pytest.mark.parametrize("prompt", ["Question: {question}", "- {question} # why", "12"])
+@pytest.mark.slow
 def test_a_template_stays_text_in_a_config_and_in_a_flag(prompt, tmp_path):
     source = {"path": "rows.jsonl", "prompt": prompt}
     (tmp_path / "run.yaml").write_text(yaml.safe_dump({"data": {"train": source, "val": {"named": source}}}))

@@ -31,6 +31,7 @@ def runs(models, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_comparison_has_scores_settings_curves_and_the_rows_that_differ(runs, tmp_path):
     assert re.search(r"(?s)1\. fast.*2\. slow", run_cli("report", runs / "slow", runs / "fast", cwd=tmp_path).out)
     assert run_cli("report", runs / "fast", runs / "slow", cwd=tmp_path).code == 0

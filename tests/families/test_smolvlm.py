@@ -101,6 +101,7 @@ def test_heads_read_the_prompts_end_and_the_videos_frames(models, mixed, tmp_pat
     torch.testing.assert_close((seen["states"].end, seen["states"].frames), (hidden[-1], frames), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_head_with_a_new_token_trains_and_loads(models, mixed, tmp_path):
     row = {"video": mixed[1][3]["videos"][0], "query": "it flickers", "spans": [[0.5, 2]]}
     model = {

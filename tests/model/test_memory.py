@@ -81,6 +81,7 @@ def test_a_blocks_estimate_is_never_low_and_at_most_half_too_high(family, lora, 
     assert all(1 <= ratio <= 1.5 for ratio in ratios), ratios
 
 
+@pytest.mark.slow
 def test_check_says_whether_a_run_fits_and_its_remedies_work(tmp_path):
     base = make_model(tmp_path / "base")
 

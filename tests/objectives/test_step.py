@@ -127,6 +127,7 @@ def test_an_episode_of_two_turns_trains_on_the_sampled_ids_alone(models, start, 
     assert_stock_step(tmp_path, start, stock, -(advantages * torch.stack(sums)).sum() / tokens)
 
 
+@pytest.mark.slow
 def test_our_engine_plays_two_turns_also_inside_a_running_loop_and_in_validation(start, mixed, tmp_path):
     async def as_in_a_notebook():
         model = {"objective": TwoTurns([vowels], 4, 200, temperature=20.0), "generation": {"max_new_tokens": 3}}

@@ -152,6 +152,7 @@ def test_best_patience_and_plateau_survive_a_resume(train, mixed, tmp_path):
 
 
 @pytest.mark.parametrize("metric, pick", [("val/loss", min), ("val/token_accuracy", max)])
+@pytest.mark.slow
 def test_the_best_is_kept_by_any_metric(train, mixed, tmp_path, metric, pick):
     checkpointer = Checkpointer({"every_n_steps": 1, "keep": 1, "monitor": metric})
     train("run", checkpointer, UNSTEADY, {"val": mixed[0]}, val_check_interval=1)
@@ -163,6 +164,7 @@ def test_the_best_is_kept_by_any_metric(train, mixed, tmp_path, metric, pick):
     assert json.loads((tmp_path / "run/adapter/vl_lightning.json").read_text())["step"] == best
 
 
+@pytest.mark.slow
 def test_a_best_checkpoint_that_is_gone_is_replaced(train, mixed, tmp_path, capsys):
     keeping = {"every_n_steps": 1, "monitor": "val/loss", "mode": "max", "use_best": True}
     options = {"model": MODEL | {"scheduler": UNSTEADY["scheduler"]}, "data": {"val": mixed[0]}}
@@ -174,6 +176,7 @@ def test_a_best_checkpoint_that_is_gone_is_replaced(train, mixed, tmp_path, caps
     assert json.loads((tmp_path / "run/adapter/vl_lightning.json").read_text())["step"] == 3
 
 
+@pytest.mark.slow
 def test_fp16_skips_go_on_and_the_scale_is_restored(train, tmp_path):
     def fp16():  # given as a string, Lightning would swap it for bf16 on a CPU
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30, backoff_factor=2.0**-10, growth_interval=3)

@@ -55,6 +55,7 @@ def everything(root):
     return weights(root / "adapter") | load_file(root / "adapter/module.safetensors")
 
 
+@pytest.mark.slow
 def test_own_parameters_train_and_are_saved_resumed_and_continued(models, mixed, tmp_path):
     def make(name=None):
         return WithProbe(
@@ -131,6 +132,7 @@ schedulers = torch.optim.lr_scheduler
         ),
     ],
 )
+@pytest.mark.slow
 def test_an_own_optimizer_and_step_train_and_resume(make, rates, models, mixed, tmp_path):
     for name, start in [("whole", None), ("resumed", tmp_path / "whole/checkpoints/step-000003")]:
         module = OwnOptimizer(models())
@@ -164,6 +166,7 @@ def test_ema_is_what_is_validated_and_saved_and_it_resumes(models, mixed, tmp_pa
     assert distance(weights(tmp_path / "resumed/adapter"), weights(tmp_path / "ema/adapter")) == 0
 
 
+@pytest.mark.slow
 def test_lr_find_suggests_a_rate_and_leaves_no_trace(models, mixed, tmp_path):
     module, data = VLModule(models()), VLDataModule(mixed[0], global_batch_size=2, num_workers=0)
     own = trainer(tmp_path / "tuned", max_epochs=7, accumulate_grad_batches=2, limit_train_batches=4, max_steps=3)
@@ -221,6 +224,7 @@ def test_a_live_module_answers_as_its_adapter_does_also_in_mid_fit(models, mixed
     assert load(module).ask(**question) == load(tmp_path / "adapter").ask(**question) == said[-1]
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_subclass_by_flag_or_config(models, tmp_path):
     result = run_cli(
         *fit_arguments(models(), tmp_path, {"model": "test_subclasses.WithProbe", "model.init_args.pull": 2})
