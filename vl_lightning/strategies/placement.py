@@ -1,6 +1,7 @@
 """Where tensors live under a strategy. This base class serves one device and DDP, where each rank has them whole."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +10,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from vl_lightning.errors import require
+from vl_lightning.errors import UserError, require
 from vl_lightning.model.network import Network
 from vl_lightning.tuning.loading import load_base
 from vl_lightning.tuning.spec import ModelSpec
@@ -115,3 +116,15 @@ def from_every_rank(value: Value) -> list[Value]:
     with torch.inference_mode(False):
         dist.all_gather_object(values, value)
     return values
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """A UserError on any rank is raised on all, so that none is left waiting. All ranks must enter this."""
+    failure = None
+    try:
+        yield
+    except UserError as error:
+        failure = str(error)
+    for message in filter(None, from_every_rank(failure)):
+        raise UserError(message)

@@ -16,7 +16,7 @@ from vl_lightning.export.folder import copy_recorded
 from vl_lightning.files import set_aside
 from vl_lightning.record import RECORD, STATE, recorded_folder
 from vl_lightning.run_folder import DESCRIPTION, RunFolder, claim
-from vl_lightning.strategies.placement import from_every_rank
+from vl_lightning.strategies.placement import failing_together
 from vl_lightning.training.output import Output
 from vl_lightning.training.prediction_file import is_stream
 from vl_lightning.training.trained import Trained
@@ -52,15 +52,10 @@ class Keeper(Callback):
         self._lock = ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        refusal = None
-        try:
+        with failing_together():
             if self._output.writes:
                 self._lock.enter_context(self._output.folder.exclusive(trainer))
             claim_files(self._output, stage, self._data)
-        except UserError as error:
-            refusal = str(error)
-        for message in filter(None, from_every_rank(refusal)):
-            raise UserError(message)
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         """As late as this, so that a run which is refused has changed nothing."""

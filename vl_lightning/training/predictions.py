@@ -14,11 +14,10 @@ from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.media.access import name_of
 from vl_lightning.data.row import Image, Row
 from vl_lightning.datamodule import VLDataModule
-from vl_lightning.errors import UserError
 from vl_lightning.files import digest
 from vl_lightning.metrics.predictions import prediction_record
 from vl_lightning.pack import Batch, Exchange, Generated, PackedRow, Problem
-from vl_lightning.strategies.placement import from_every_rank, placement_of
+from vl_lightning.strategies.placement import failing_together, from_every_rank, placement_of
 from vl_lightning.training.output import Output
 from vl_lightning.training.precision import base_dtype
 from vl_lightning.training.prediction_file import Line, PredictionFile, read_lines
@@ -95,18 +94,12 @@ class PredictionWriter(Callback):
             return self._next_row
         dataset = self._data.dataset("predict")
         job = self._job(trainer, dataset)
-        found: int | str = 0
-        if trainer.is_global_zero:
-            try:
+        with failing_together():
+            if trainer.is_global_zero:
                 self._file = PredictionFile(self._path, job, dataset.input_count, dataset.input_id)
-                found = self._file.lines
-            except UserError as error:
-                found = str(error)
-        found = from_every_rank(found)[0]
-        if isinstance(found, str):
-            raise UserError(found)
-        self._next_row = found
-        return found
+        done = from_every_rank(self._file.lines if self._file else 0)[0]
+        self._next_row = done
+        return done
 
     def _job(self, trainer: Trainer, dataset: Dataset) -> str:
         tuning = self._data.needs.tuning

@@ -18,7 +18,7 @@ from vl_lightning.datamodule import VLDataModule
 from vl_lightning.errors import UserError, require
 from vl_lightning.files import code_digest, digest, file_digest
 from vl_lightning.strategies.link import LinkWatch
-from vl_lightning.strategies.placement import from_every_rank
+from vl_lightning.strategies.placement import failing_together, from_every_rank
 from vl_lightning.tuning.adapter import WEIGHTS
 
 if TYPE_CHECKING:
@@ -110,15 +110,14 @@ def _difference(rank: int, key: str, theirs: object, first: object) -> str:
 
 def _require_shared(probe: Path, is_first: bool) -> None:
     """Each rank finds the checkpoint and the result by itself, so another folder would give it other weights."""
-    failure = None
-    try:
-        if is_first:
-            probe.parent.mkdir(parents=True, exist_ok=True)
-            probe.touch()
-    except OSError as error:
-        failure = f"Cannot write to {probe.parent}: {error}. Set another trainer.default_root_dir."
-    if failure := from_every_rank(failure)[0]:
-        raise UserError(failure)
+    with failing_together():
+        try:
+            if is_first:
+                probe.parent.mkdir(parents=True, exist_ok=True)
+                probe.touch()
+        except OSError as error:
+            remedy = "Set another trainer.default_root_dir."
+            raise UserError(f"Cannot write to {probe.parent}: {error}. {remedy}") from error
     try:
         seen = from_every_rank(_appears(probe))
     finally:

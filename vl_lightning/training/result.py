@@ -15,7 +15,7 @@ from vl_lightning.export.folder import write_result
 from vl_lightning.files import workspace
 from vl_lightning.record import recorded_folder
 from vl_lightning.report import write_report
-from vl_lightning.strategies.placement import from_every_rank, placement_of
+from vl_lightning.strategies.placement import failing_together, from_every_rank, placement_of
 from vl_lightning.training.checkpointer import best_checkpoint
 from vl_lightning.training.output import Output
 from vl_lightning.training.tally import Tally
@@ -60,14 +60,9 @@ class ResultWriter(Callback):
             return
         # Without a step in this job, the last weights are those of the checkpoint.
         source = best or (Path(str(trainer.ckpt_path)) if last is None else None)
-        failure = None
-        if trainer.is_global_zero:
-            try:
+        with failing_together():
+            if trainer.is_global_zero:
                 self._write(source, last, trainer.global_step)
-            except UserError as error:
-                failure = str(error)
-        for message in filter(None, from_every_rank(failure)):
-            raise UserError(message)
         result = weights_in(self._output.folder.result) if trainer.is_global_zero else None
         result = from_every_rank(result)[0]
         assert result is not None
