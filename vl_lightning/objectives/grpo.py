@@ -87,6 +87,7 @@ class GRPO(Objective):
         require_choice("model.objective.ratio", ratio, ("token", "sequence"))
         are_texts = isinstance(stop, list | tuple) and all(isinstance(text, str) and text for text in stop)
         require(stop is None or are_texts, 'model.objective.stop must be a list of texts, such as ["</answer>"].')
+        require(rewards, "model.objective.rewards must be a list, such as [exact_match, my_module.short].")
         self.rewards = Rewards(rewards, reward_weights, reward_timeout)
         self.init_args["rewards"] = [reward.stored for reward in self.rewards.each]
         for name in ("reward_timeout", "engine", "importance_cap", "max_sampler_gap"):  # a resume may change them

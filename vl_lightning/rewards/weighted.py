@@ -40,9 +40,7 @@ class Rewarded:
 
 class Rewards:
     def __init__(self, given: Sequence[Given], weights: Sequence[float] | None = None, timeout: float = 120.0) -> None:
-        require(
-            isinstance(given, list | tuple) and given, f"{KEY} must be a list, such as [exact_match, my_module.short]."
-        )
+        require(isinstance(given, list | tuple), f"{KEY} must be a list, such as [exact_match, my_module.short].")
         self.each = [_reward(item) for item in given]
         self.weights = np.array(weights or [1.0] * len(given))
         require(len(self.weights) == len(given), f"model.objective.reward_weights needs one for each of {KEY}.")

@@ -46,8 +46,9 @@ def figures(groups: Groups, rewards: Rewards) -> dict[str, float]:
     means = {name: float(np.nanmean(found)) for name, found in by_name.items() if not np.isnan(found).all()}
     if any(answer.entropies for answer in answers):
         means["entropy"] = sum(sum(answer.entropies) for answer in answers) / tokens
+    if rewards.each:
+        means["flat_groups"] = float(np.mean([not advantages(group, False).any() for group in totals]))
     return means | {
-        "flat_groups": float(np.mean([not advantages(group, False).any() for group in totals])),
         "truncated_share": float(np.mean([answer.truncated for answer in answers])),
         "length": tokens / len(answers),
     }

@@ -123,7 +123,7 @@ class Rollouts:
         options = replace(options, stop=options.stop or self.stop)
         episodes = [episode for [episode] in now.play(prompts, seeds, 1, options)]
         rewarded = self._rewarded(episodes, now)
-        figures = {"reward": self.rewards.total(rewarded.values)}
+        figures = {"reward": self.rewards.total(rewarded.values)} if self.rewards.each else {}
         for column, (name, reward) in enumerate(zip(self.rewards.names, self.rewards.each, strict=True)):
             figures[f"reward/{name}"] = rewarded.values[:, column]
             if not reward.is_built_in:
