@@ -331,7 +331,8 @@ class VLModule(LightningModule):
             terms[name] = replace(term, weight=term.weight * settings.token_loss_weight)
         for place, (name, head) in enumerate(self.tuning.heads.items()):
             counts = [name in row.targets for row in rows]
-            terms[f"{name}/loss"] = Term(outputs.head_losses[name], counts, batch.step.targets[place], head.weight)
+            losses = outputs.head_losses[name]
+            terms[f"{name}/loss"] = Term(losses, counts, batch.step.targets[place], head.weight, worst=losses)
         if outputs.router_losses is not None:
             counts = [row.variant == 0 for row in rows]
             losses = outputs.router_losses * upload(torch.tensor(counts), self.device)

@@ -27,6 +27,8 @@ class Term:
     """The denominator of the whole step, on all ranks. The gradient divides by it."""
     weight: float = 1.0
     """Scales the gradient, and not the logged value. 0 for a figure that is only logged."""
+    worst: Tensor | None = None
+    """(rows,): the loss of each row's worst part, where a high one casts doubt on its label. It ranks the suspects."""
 
 
 Terms = dict[str, Term]

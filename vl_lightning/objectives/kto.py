@@ -94,10 +94,11 @@ class KTO(Objective):
         above = self.beta * (gains - baseline)
         losses = torch.where(is_good, self.good_weight * (-above).sigmoid(), self.bad_weight * above.sigmoid())
         rewards = self.beta * gains.detach()
+        unweighted = torch.where(is_good, -above, above).sigmoid()
         good = [row.values["good"] for row in scored.pack.rows]
         every = [1] * len(good)
         return {
-            "loss": Term(losses, every, step.rows),
+            "loss": Term(losses, every, step.rows, worst=unweighted),
             "baseline": Term(torch.full_like(rewards, baseline), every, step.rows, weight=0.0),
             "good_reward": Term(rewards * is_good, good, step.rows, weight=0.0),
             "bad_reward": Term(rewards * ~is_good, [1 - mark for mark in good], step.rows, weight=0.0),

@@ -98,6 +98,7 @@ class DPO(Objective):
             "chosen_log_prob": of_pairs(sums.detach()[sides[0]]),
             "rejected_log_prob": of_pairs(sums.detach()[sides[1]]),
         }
+        terms["preference_loss"].worst = terms["preference_loss"].sums
         if self.sft_weight:
             labels = [row.labels if row.variant == 0 else 0 for row in pack.rows]
             is_chosen = upload(np.array(labels) > 0, sums.device)
