@@ -1,0 +1,193 @@
+"""One base model, the adapters on it, and the ways to ask them."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, overload
+
+import torch
+from transformers import PreTrainedModel
+
+from vl_lightning.checkpoint.weights import find_model
+from vl_lightning.data.containers.held import HeldTable
+from vl_lightning.data.row import Row
+from vl_lightning.errors import did_you_mean, require
+from vl_lightning.inference.answering import Line, answered, inferring, naming_row
+from vl_lightning.inference.voice import Location, Picture, Voice
+from vl_lightning.model.network import Network
+from vl_lightning.options import LoRA
+from vl_lightning.tuning.loading import load_base
+from vl_lightning.tuning.plan import Tuning
+from vl_lightning.tuning.spec import ModelSpec
+from vl_lightning.tuning.switching import SwitchedAdapter, Undo, select_lora
+
+
+class Answer(str):
+    truncated = False
+    """Whether it was cut off at `max_new_tokens`."""
+
+
+class Assistant:
+    """One base model and the adapters on it. `load` makes it."""
+
+    def __init__(self, first: Tuning, device: torch.device, dtype: torch.dtype) -> None:
+        spec = first.spec
+        self._spec = spec
+        self._quantization = first.quantization
+        self._dtype = dtype
+        model = load_base(spec, dtype, device, first.quantization)
+        self._network = Network(model if first.is_quantized else model.to(device), spec.family, {}).eval()
+        if dtype == torch.float16:
+            self._network.tower.use_fp32()
+        self._voices: dict[str | None, Voice] = {}
+        self._undo: list[Undo] = []
+        self.active: str | None = None
+        """The name of the adapter that is on."""
+
+    @property
+    def model(self) -> PreTrainedModel:
+        """The transformers model, as the active adapter makes it."""
+        return self._network.model
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self._voices if name is not None]
+
+    def add(self, name: str, path: Location, *, trust_heads: bool = False) -> "Assistant":
+        """Puts another adapter on the same base."""
+        active = self.active
+        self._add(name, tuning_at(path, self._spec.name, trust_heads))
+        return self.use(active)
+
+    def use(self, name: str | None) -> "Assistant":
+        """Switches to the adapter of that name, or with None to the bare base."""
+        if name is None and None not in self._voices:
+            bare = ModelSpec(self._spec.name, None, self._spec.config_overrides, self._spec.random_weights)
+            self._add(None, _tuning_of(bare, trust_heads=False))
+        require(name in self._voices, f"No adapter is named {name!r}.{did_you_mean(str(name), self.names)}")
+        self._switch_off()
+        adapter = self._voices[name].adapter
+        self._undo = adapter.switch_on() if adapter else []
+        self.active = name
+        return self
+
+    def ask(
+        self,
+        question: str | None = None,
+        images: Picture | Sequence[Picture] = (),
+        video: Location | Sequence[Picture] | None = None,
+        system: str | None = None,
+        *,
+        source: str | None = None,
+        **generation: Any,
+    ) -> Answer:
+        """The answer as text. It is asked with the system turn and prompt of the run's validation rows.
+
+        Args:
+            question: It fills the prompt's field. None asks the prompt itself.
+            video: A file or a list of frames.
+            system: Takes the place of the run's. "" is none.
+            source: Which of the run's sources to ask as, if their templates differ.
+            generation: The fields of `Generation`.
+        """
+        line = self.line_for(question, images, video, system, source, generation)
+        require(
+            line["prediction"] is not None,
+            "This adapter trained its heads alone, and writes no text. Call predict(row).",
+        )
+        answer = Answer(line["prediction"])
+        answer.truncated = line.get("truncated", False)
+        if answer.truncated and "max_new_tokens" not in generation:
+            warnings.warn("The answer was cut off. Pass a higher max_new_tokens.", stacklevel=2)
+        return answer
+
+    def line_for(
+        self,
+        question: str | None,
+        images: Picture | Sequence[Picture],
+        video: Location | Sequence[Picture] | None,
+        system: str | None,
+        source: str | None,
+        generation: Mapping[str, Any],
+    ) -> Line:
+        """What `predict` gives, for the arguments of `ask`."""
+        row = self._voice.row_of_question(question, images, video, system, source)
+        return self._lines([row], generation, is_list=False)[0]
+
+    @overload
+    def predict(self, row: Mapping[str, Any], *, source: str | None = None, **generation: Any) -> Line: ...
+
+    @overload
+    def predict(
+        self, row: Iterable[Mapping[str, Any]], *, source: str | None = None, **generation: Any
+    ) -> list[Line]: ...
+
+    def predict(
+        self, row: Mapping[str, Any] | Iterable[Mapping[str, Any]], *, source: str | None = None, **generation: Any
+    ) -> Line | list[Line]:
+        """Takes a row in any layout, and gives what predictions.jsonl would: prediction, and any boxes and heads.
+
+        A list of rows, or a dataset, is computed in batches, and gives a list in the same order.
+        """
+        if isinstance(row, Mapping):
+            return self._lines([self._voice.row_of_record(row, source)], generation, is_list=False)[0]
+        require(
+            isinstance(row, Iterable) and not isinstance(row, str | bytes),
+            f"predict takes a row as a dict, or a list of them, not a {type(row).__name__}. For a question, call ask.",
+        )
+        table = HeldTable(row if hasattr(row, "with_format") else list(row), "rows")  # type: ignore[arg-type]
+        rows = []
+        for place in range(len(table)):
+            with naming_row(place):
+                rows.append(self._voice.row_of_record(table.record(place), source))
+        return self._lines(rows, generation, is_list=True)
+
+    @property
+    def _voice(self) -> Voice:
+        return self._voices[self.active]
+
+    def _inferring(self) -> AbstractContextManager[None]:
+        return inferring(self._network, self._dtype)
+
+    def _lines(self, rows: Sequence[Row], generation: Mapping[str, Any], is_list: bool) -> list[Line]:
+        """A bad row shows before any is computed."""
+        encoder = self._voice.encoder
+        options = self._voice.generation(generation)
+        samples = []
+        for place, row in enumerate(rows):
+            with naming_row(place if is_list else None):
+                sample = encoder.encode(row, predicting=True)
+                samples.append(encoder.to_answer(sample, predicting=True, generation=options))
+        with self._inferring():
+            return answered(self._network, self._voice, samples, options, is_list)
+
+    def _switch_off(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def _add(self, name: str | None, tuning: Tuning) -> None:
+        spec = tuning.spec
+        require(name not in self._voices, f"There is an adapter named {name!r} already.")
+        if name is not None:
+            require(
+                spec.digest == self._spec.digest and spec.has_trained_base,
+                f"The adapter {name!r} belongs to another base than {self._spec.name}. Load it by itself.",
+            )
+            require(
+                tuning.quantization == self._quantization,
+                f"The adapter {name!r} was trained with another quantization than the first. Load it by itself.",
+            )
+        self._switch_off()
+        adapter = SwitchedAdapter(self._network, tuning, f"adapter{len(self._voices)}")
+        select_lora(self.model, [])
+        self._voices[name] = Voice.of(adapter, tuning, spec.inherited)
+
+
+def tuning_at(path: Location, base: Location | None, trust_heads: bool) -> Tuning:
+    named_base = find_model(os.fspath(base)) if base else None
+    return _tuning_of(ModelSpec(find_model(os.fspath(path)), named_base, base_key="base"), trust_heads)
+
+
+def _tuning_of(spec: ModelSpec, trust_heads: bool) -> Tuning:
+    return Tuning(spec, LoRA(), [], [], {}, None, trust_heads)
