@@ -7,7 +7,7 @@ import numpy as np
 
 from vl_lightning.batching.summary import problem_list
 from vl_lightning.data.dataset import Dataset
-from vl_lightning.data.encoding import ChatSource
+from vl_lightning.data.encoding import ChatSource, Encoder
 from vl_lightning.earlier_rows import EarlierRows
 from vl_lightning.errors import UserError, require
 from vl_lightning.model.attention import require_within_window
@@ -34,6 +34,15 @@ class DataNeeds:
     """Those that the weights were validated with, for sources that set none."""
     earlier: EarlierRows
     objective: Objective
+
+    def encoder(self, tuning: Tuning) -> Encoder:
+        """`tuning` has the pixel limits to use."""
+        wanted = (self.token_loss, self.objective, self.generation.thinking)
+        frontend = tuning.spec.frontend
+        return Encoder(tuning.processor(), frontend, tuning.heads, *wanted, preprocessing=tuning.preprocessing)
+
+    def advice(self, train: Dataset, rows_in_step: int) -> list[str]:
+        return self.objective.review(train.notes, rows_in_step)
 
     def to_sample(self, split: str) -> int:
         """The tokens that rolling out may add to a row."""
