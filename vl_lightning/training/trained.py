@@ -12,6 +12,7 @@ from vl_lightning.checkpoint.optimizer_state import to_host
 from vl_lightning.checkpoint.weights import Weights, weights_in
 from vl_lightning.model.network import Network
 from vl_lightning.strategies.placement import Placement, from_every_rank
+from vl_lightning.training.row_losses import RowLosses
 from vl_lightning.tuning.assembly import load_tensors, stored_tensors, subclass_tensors
 from vl_lightning.tuning.spec import ModelSpec
 
@@ -29,6 +30,8 @@ class Trained:
         """With weight averaging: what is saved in place of the weights."""
         self.last_step: dict[str, Tensor] | None = None
         """On rank 0, while the module holds its run's best weights: those that training would go on from."""
+        self.row_losses = RowLosses()
+        """Of their training, which a second `fit` may go on with."""
 
     @property
     def network(self) -> Network:
