@@ -20,7 +20,8 @@ from vl_lightning.data.sample import Sample
 from vl_lightning.families.registry import FAMILIES
 from vl_lightning.families.token_layers import Projection
 from vl_lightning.model import token_step
-from vl_lightning.model.decoding import Draft, PagedDecoder, Prompts
+from vl_lightning.model.decoding import Draft, Prompts
+from vl_lightning.model.paged import PagedDecoder
 from vl_lightning.model.pages import PAGE
 from vl_lightning.pack import IGNORE
 

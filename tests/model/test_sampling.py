@@ -16,7 +16,7 @@ from vl_lightning.batching.packing import Packer
 from vl_lightning.families.backbone import Backbone
 from vl_lightning.families.token_layers import Projection
 from vl_lightning.model import sampling, token_step
-from vl_lightning.model.decoding import PagedDecoder
+from vl_lightning.model.paged import PagedDecoder
 from vl_lightning.model.pages import PAGE, Pool
 from vl_lightning.model.sampling import Request
 from vl_lightning.options import Generation

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from vl_lightning.pack import Pack
+from vl_lightning.pack import Pack, Visibility
 
 
 @dataclass
@@ -20,6 +20,8 @@ class PackPass:
     """Given before sampling, for the layers to fill."""
     is_pruned: bool = False
     """Only the final states at `pack.read_positions` are wanted."""
+    past: "Past | None" = None
+    """Given where each row goes on from earlier tokens. Such rows share no prefix within the pack."""
     derived: dict[str, Any] = field(default_factory=dict)
     """What the first layer has worked out from the pack, for the others."""
 
@@ -32,6 +34,18 @@ class Kept:
     """(L, heads, size) each."""
     states: dict[int, tuple[Tensor, ...]] = field(default_factory=dict)
     """Of recurrent layers: (rows, ...) each."""
+
+
+@dataclass
+class Past:
+    """What the rows of a pack go on from."""
+
+    keys_and_values: Callable[[int], Tensor]
+    """A layer -> (2, tokens of all rows, heads, size)."""
+    visibility: Visibility
+    """Over those tokens, followed by the pack's."""
+    states: dict[int, tuple[Tensor, ...]]
+    """As `Kept.states`."""
 
 
 Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]

@@ -58,9 +58,16 @@ def _attention(
     if "token_pass" in kwargs:
         return kwargs["token_pass"].attentions[module.layer_idx](query, key, value, scale)[None], None
     pack_pass: PackPass = kwargs["pack_pass"]
+    layer = cast(int, module.layer_idx)
+    visibility = pack_pass.pack.visibility
     if pack_pass.kept:
-        pack_pass.kept.keys_and_values[cast(int, module.layer_idx)] = key, value
-    return packed_attention(query, key, value, pack_pass.pack.visibility, scale, dropout)[None], None
+        pack_pass.kept.keys_and_values[layer] = key, value
+    if pack_pass.past:
+        earlier_keys, earlier_values = pack_pass.past.keys_and_values(layer).to(value.dtype)
+        key = torch.cat([earlier_keys, key])
+        value = torch.cat([earlier_values, value])
+        visibility = pack_pass.past.visibility
+    return packed_attention(query, key, value, visibility, scale, dropout)[None], None
 
 
 def packed_attention(

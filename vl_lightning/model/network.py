@@ -127,11 +127,12 @@ class Network(nn.Module):
         asked = [pack.prompts or pack for pack in packs]
         longest = max(length for pack in asked for length in pack.visibility.row_lengths) + request.options.longest
         require_within_window(self.model.config, longest, "A prompt with max_new_tokens")
+        sampler = Sampler(self.backbone, self.speedups, request, packs[0].input_ids.device)
+        return sampler.answers(asked, lambda number: self.prompts(packs[number], cache, keep))
 
-        def embedded(number: int) -> Prompts:
-            return Prompts(asked[number], *self._embedded(asked[number], self.tower(packs[number], cache, keep)))
-
-        return Sampler(self.backbone, self.speedups, request, packs[0].input_ids.device).answers(asked, embedded)
+    def prompts(self, pack: Pack, cache: FeatureCache | None, keep: bool) -> Prompts:
+        asked = pack.prompts or pack
+        return Prompts(asked, *self._embedded(asked, self.tower(pack, cache, keep)))
 
     def _embedded(self, pack: Pack, features: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         """(1, L, hidden), and the features that go into later layers."""

@@ -1,9 +1,10 @@
 """The keys and values of samples that grow, in pages. Attention reads each page in place, once for all readers.
 
-A page of a prompt is read by all its copies, and any other page by one sample. A page has a lane for each copy and for
-each query head that shares its key head, so one batched matmul serves the whole pool.
+A page of a prompt is read by all its copies, in all their turns, and any other page by one sample.
+A page has a lane for each copy and for each query head that shares its key head, so one batched matmul serves the pool.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -97,6 +98,7 @@ class Pool:
         self._places = {BLANK: 0}
         self._free: list[int] = []
         self._count = 0
+        self._holders: Counter[int] = Counter()
 
     @property
     def used(self) -> int:
@@ -118,14 +120,35 @@ class Pool:
         self._count += count
         for page in pages:
             self._places[page] = self._free.pop()
-        return pages
+        return self.share(pages)
+
+    def share(self, pages: list[int]) -> list[int]:
+        """For a further holder. A page is free once all have released it."""
+        self._holders.update(pages)
+        return list(pages)
 
     def release(self, pages: list[int]) -> None:
-        self._free += [self._places.pop(page) for page in pages]
+        for page in pages:
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+                self._free.append(self._places.pop(page))
         pages.clear()
 
     def places(self, pages: list[int]) -> list[int]:
         return [self._places[page] for page in pages]
+
+    def token_places(self, pages: list[int]) -> np.ndarray:
+        """(pages x PAGE,): among the tokens of all pages. They hold until the next `resize`."""
+        return (np.array(self.places(pages), np.int64)[:, None] * PAGE + np.arange(PAGE)).ravel()
+
+    def read(self, places: Tensor, layer: int) -> Tensor:
+        """(2, tokens, key heads, size): the keys and values."""
+        return self.layers[layer].index_select(1, places).unflatten(0, (2, -1)).transpose(1, 2)
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        for held in self.layers.values():
+            held.index_copy_(1, targets, held.index_select(1, sources))
 
     def write(self, layer: int, places: Tensor, states: list[Tensor]) -> None:
         """The (tokens, key heads, size) keys and values, at these places among the tokens of all pages."""

@@ -1,7 +1,10 @@
 """Draws answers to packs of prompts: for validation, prediction, `ask` and GRPO."""
 
+import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +17,10 @@ from vl_lightning.data.vocabulary import Vocabulary
 from vl_lightning.families.backbone import Backbone
 from vl_lightning.model import memory
 from vl_lightning.model.choosing import Chooser
-from vl_lightning.model.decoding import Decoder, Draft, PaddedDecoder, PagedDecoder, Prompts
+from vl_lightning.model.decoding import Decoder, Draft, Prompts
 from vl_lightning.model.lean import compute_dtype
+from vl_lightning.model.padded import PaddedDecoder
+from vl_lightning.model.paged import PagedDecoder
 from vl_lightning.model.pages import PAGE, page_dtype
 from vl_lightning.model.token_step import Speedups, TokenStep
 from vl_lightning.options import Generation
@@ -64,45 +69,57 @@ class Sampler:
         self._options = request.options
         self._device = device
         self._chooser = Chooser(request.options, request.vocabulary)
-        self._decoder: Decoder = PaddedDecoder(backbone)
+        self._pending: deque[tuple[Callable[[], Prompts], list[Draft]]] = deque()
+        self.decoder: Decoder = PaddedDecoder(backbone)
         if backbone.packs_attention:
             step = TokenStep(backbone, speedups, is_sharded=request.all_ranks is not None)
-            self._decoder = PagedDecoder(backbone, step, request.copies, *_limits(backbone, device))
+            self.decoder = PagedDecoder(backbone, step, request.copies, *_limits(backbone, device))
 
     def answers(self, packs: Sequence[Pack], embedded: Callable[[int], Prompts]) -> list[list[list[Generated]]]:
         """By pack, row (in the order of their `place`s) and copy. `embedded` takes a pack's number."""
-        between_looks = _TOKENS_BETWEEN_LOOKS.get(self._device.type, _USUAL_TOKENS_BETWEEN_LOOKS)
-        by_pack: list[list[Draft]] = []
-        while True:
-            while len(by_pack) < len(packs) and all(self._on_all_ranks(self._decoder.has_room())):
-                by_pack.append(self._start(embedded(len(by_pack)), self._request.seeds[len(by_pack)]))
-            drafts = self._decoder.arrange(between_looks)
-            left = max((self._options.longest - len(draft.ids) for draft in drafts if draft), default=0)
-            steps = max(self._on_all_ranks(min(left, between_looks)))
-            if not steps:
-                return [self._by_place(pack, drafts) for pack, drafts in zip(packs, by_pack, strict=True)]
-            ids = upload(np.array([draft.ids[-1] if draft else 0 for draft in drafts]), self._device)
-            self._grow(drafts, steps, ids, self._decoder.step)
+        by_pack = [self._drafts(pack, seeds) for pack, seeds in zip(packs, self._request.seeds, strict=True)]
+        for number, drafts in enumerate(by_pack):
+            self.add(partial(embedded, number), drafts)
+        self.advance()
+        return [self._by_place(pack, drafts) for pack, drafts in zip(packs, by_pack, strict=True)]
 
-    def _on_all_ranks(self, value: Any) -> list[Any]:
+    def add(self, embedded: Callable[[], Prompts], drafts: list[Draft]) -> None:
+        """A pack of prompts. Ranks that shard the weights must add as many."""
+        self._pending.append((embedded, drafts))
+
+    def advance(self, tokens: float = math.inf) -> None:
+        """Until all drafts are done, or have grown by about so many tokens."""
+        between_looks = _TOKENS_BETWEEN_LOOKS.get(self._device.type, _USUAL_TOKENS_BETWEEN_LOOKS)
+        while tokens > 0:
+            while self._pending and all(self.on_all_ranks(self.decoder.has_room())):
+                self._start(*self._pending.popleft())
+            drafts = self.decoder.arrange(between_looks)
+            left = max((draft.longest - len(draft.ids) for draft in drafts if draft), default=0)
+            steps = max(self.on_all_ranks(min(left, between_looks)))
+            if not steps:
+                return
+            ids = upload(np.array([draft.ids[-1] if draft else 0 for draft in drafts]), self._device)
+            self._grow(drafts, steps, ids, self.decoder.step)
+            tokens -= steps
+
+    def on_all_ranks(self, value: Any) -> list[Any]:
         return self._request.all_ranks(value) if self._request.all_ranks else [value]
 
-    def _start(self, prompts: Prompts, seeds: list[int]) -> list[Draft]:
-        """All random numbers are drawn now, on the host, from each sample's own seed."""
-        pack = prompts.pack
+    def _drafts(self, pack: Pack, seeds: list[int]) -> list[Draft]:
         options = self._options
         ids = pack.input_ids.tolist() if options.repetition_penalty != 1 else []
         drafts = []
         for number, (row, tokens) in enumerate(zip(pack.rows, pack.visibility.rows(), strict=False)):
             prompt_ids = [ids[token] for token in tokens] if ids else []
             for copy in range(self._request.copies):
-                count = options.longest if options.temperature else 0
-                uniform = np.random.default_rng([seeds[row.place], copy]).random(count, np.float32)
-                drafts.append(Draft(number, copy, uniform, prompt_ids))
-        hidden = self._decoder.start(prompts, drafts)
+                uniform = random_numbers(seeds[row.place], copy, options)
+                drafts.append(Draft(number, copy, uniform, prompt_ids, longest=options.longest))
+        return drafts
+
+    def _start(self, embedded: Callable[[], Prompts], drafts: list[Draft]) -> None:
+        hidden = self.decoder.start(embedded(), drafts)
         rows = upload(np.array([draft.row for draft in drafts] or [0]), self._device)
         self._grow([*drafts] or [None], 1, rows, lambda rows: hidden.index_select(0, rows))
-        return drafts
 
     def _grow(self, drafts: list[Draft | None], steps: int, ids: Tensor, step: Callable[[Tensor], Tensor]) -> None:
         """Waits for the device once, at the end. What a draft draws after its own end is dropped."""
@@ -120,7 +137,7 @@ class Sampler:
                 draft.ids.append(int(token))
                 draft.log_probs += log_prob_and_entropy[:1]
                 draft.entropies += log_prob_and_entropy[1:]
-                is_full = len(draft.ids) == self._options.longest
+                is_full = len(draft.ids) == draft.longest
                 draft.is_done = is_full or self._request.vocabulary.has_ended(draft.ids, self._options.stop)
 
     def _by_place(self, pack: Pack, drafts: list[Draft]) -> list[list[Generated]]:
@@ -130,6 +147,11 @@ class Sampler:
             drawn = (draft.ids, draft.log_probs, draft.entropies)
             answers[row.place].append(self._request.vocabulary.answer(*drawn, row.opening, self._options.stop))
         return answers
+
+
+def random_numbers(seed: int, copy: int, options: Generation) -> np.ndarray:
+    """All that a sample may need. They are drawn on the host from its own seed, so that no batch decides them."""
+    return np.random.default_rng([seed, copy]).random(options.longest if options.temperature else 0, np.float32)
 
 
 def _limits(backbone: Backbone, device: torch.device) -> tuple[int, int]:

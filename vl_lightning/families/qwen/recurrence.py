@@ -105,15 +105,21 @@ def _mix_token(mixer: Any, token_pass: TokenPass, mixed: Tensor, b: Tensor, a: T
 
 
 def _mix_pack(mixer: Any, pack_pass: PackPass, mixed: Tensor, b: Tensor, a: Tensor) -> Tensor:
+    past = pack_pass.past
     if "recurrence" not in pack_pass.derived:
-        pack_pass.derived["recurrence"] = _plan(pack_pass.pack.visibility, mixer.conv_kernel_size - 1, mixed.device)
+        reach = mixer.conv_kernel_size - 1
+        pack_pass.derived["recurrence"] = _plan(pack_pass.pack.visibility, reach, past is not None, mixed.device)
     plan: _Plan = pack_pass.derived["recurrence"]
     mixed = _with_blank(mixed)
+    states: list[Tensor] = []
+    if past:
+        earlier, state = past.states[mixer.layer_idx]
+        mixed = torch.cat([mixed, earlier.flatten(0, 1)])
+        states.append(state)
     convolved = F.conv1d(mixed.index_select(0, plan.with_context).T[None], mixer.conv1d.weight, groups=mixer.conv_dim)
     inputs = _rule_inputs(mixer, convolved.squeeze(0).T.index_select(0, plan.outputs), b, a)
     inputs = [_with_blank(item) for item in inputs]  # a blank token leaves the state as it is
     outputs: list[Tensor] = []
-    states: list[Tensor] = []
     for tokens, parents in plan.calls:
         batch = [item.index_select(0, tokens.flatten()).unflatten(0, tokens.shape) for item in inputs]
         start = None if parents is None else torch.cat(states).index_select(0, parents)
@@ -139,7 +145,10 @@ class _Piece(NamedTuple):
 
 @dataclass
 class _Plan:
-    """Indices into the pack, in which the place after the last token stands for a blank one."""
+    """Indices into the pack, in which the place after the last token stands for a blank one.
+
+    Where the rows have a past, its last tokens follow the blank one, and its states come before those of the calls.
+    """
 
     with_context: Tensor
     """Each segment, after the tokens that its convolution reaches back to."""
@@ -154,10 +163,14 @@ class _Plan:
     """Of each row, to go on from."""
 
 
-def _plan(visibility: Visibility, reach: int, device: torch.device) -> _Plan:
+def _plan(visibility: Visibility, reach: int, has_past: bool, device: torch.device) -> _Plan:
     segments = visibility.segments
     blank = sum(segment.length for segment in visibility.segments)
-    padded = [np.concatenate([np.full(reach, blank), row]) for row in visibility.rows()]
+    given = len(segments) if has_past else 0  # states
+    before = np.full((len(segments), reach), blank)
+    if has_past:
+        before += 1 + np.arange(before.size).reshape(before.shape)
+    padded = [np.concatenate(parts) for parts in zip(before, visibility.rows(), strict=True)]
     with_context = np.concatenate([row[segment.shared :] for row, segment in zip(padded, segments, strict=True)])
     outputs = np.arange(blank) + reach * np.repeat(np.arange(len(segments)), [segment.length for segment in segments])
 
@@ -173,10 +186,14 @@ def _plan(visibility: Visibility, reach: int, device: torch.device) -> _Plan:
         tokens = np.full((len(members), max(len(pieces[number].tokens) for number in members)), blank)
         for line, number in zip(tokens, members, strict=True):
             line[: len(pieces[number].tokens)] = pieces[number].tokens
-            places[number] = len(places)
+            places[number] = given + len(places)
         sources[tokens.ravel()] = done + np.arange(tokens.size)
         done += tokens.size
-        parents = upload(np.array([places[pieces[number].parent] for number in members]), device) if depth else None
+        parents = None
+        if depth:
+            parents = upload(np.array([places[pieces[number].parent] for number in members]), device)
+        elif has_past:
+            parents = upload(np.array([leaves.index(number) for number in members]), device)
         calls.append((upload(tokens, device), parents))
     last_tokens = np.stack([row[-reach:] for row in padded])
     last_pieces = np.array([places[leaf] for leaf in leaves])
