@@ -31,13 +31,11 @@ def configure_processor(processor: ProcessorMixin, settings: Preprocessing) -> N
     longest = settings.max_pixels or max(images.size["longest_edge"], settings.min_pixels or 0)
     shortest = settings.min_pixels or min(images.size["shortest_edge"], longest)
     images.size = type(images.size)(shortest_edge=shortest, longest_edge=longest)
-    videos.fps = settings.video_fps or videos.fps
+    videos.do_sample_frames = True  # by default those before Qwen3 take every frame
+    videos.fps = settings.video_fps or videos.fps or _DEFAULT_FPS
     videos.max_frames = settings.video_max_frames or videos.max_frames
     videos.min_frames = min(videos.min_frames, videos.max_frames)
     videos.cap_pixels_per_frame = bool(videos.cap_pixels_per_frame)
-    if settings.video_fps or settings.video_max_frames:
-        videos.do_sample_frames = True
-        videos.fps = videos.fps or _DEFAULT_FPS
     if settings.video_max_pixels:
         for name, value in _frame_limit(videos, settings.video_max_pixels).items():
             setattr(videos, name, value)
@@ -122,7 +120,7 @@ class QwenPlanner:
             count = int(min(count, max(wanted, self.videos.min_frames)))
             if _is_qwen2(self.videos) and count > step:
                 count -= count % step
-        # Evenly spread in time, which for a constant rate is the processor's own choice of frames.
+        # Evenly spread in time, from the first frame to the last. From Qwen3 on that is the processor's own choice.
         places = np.interp(np.linspace(clip.times[0], clip.times[-1], count), clip.times, np.arange(len(clip)))
         picks = np.pad(places.round(6).round().astype(int), (0, -count % step), "edge")
         frames = clip.frames[picks].tolist()
