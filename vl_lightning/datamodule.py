@@ -41,7 +41,6 @@ from vl_lightning.options import (
 )
 from vl_lightning.pack import StepTotals
 from vl_lightning.templates import Templates
-from vl_lightning.tuning.plan import Tuning
 
 if TYPE_CHECKING:
     from vl_lightning.data.containers.held import Indexable
@@ -176,6 +175,7 @@ class VLDataModule(LightningDataModule):
         )
         self.feature_caches: dict[str, FeatureCache] = {}
         """Of the splits that cache features, from when the weights are loaded. They share one."""
+        self.teacher_caches: dict[str, FeatureCache] = {}
         self.advice: list[str] = []
         """The objective's, on the training rows."""
         self.kept_rows: dict[str, Any] = {}
@@ -214,7 +214,7 @@ class VLDataModule(LightningDataModule):
         tuning = self.needs.tuning
         room = self.max_length - self.needs.to_sample(splits[0])
         limits = fitting_limits(
-            datasets, tuning.preprocessing, room, lambda tried: self._encoder(tuning.with_preprocessing(tried))
+            datasets, tuning.preprocessing, room, lambda tried: self.needs.encoder(tuning.with_preprocessing(tried))
         )
         if limits and "fit_tokens" not in limits:  # that one is noted with the rows that it shrinks
             chosen = " and ".join(f"data.{key} {value}" for key, value in limits.items())
@@ -225,12 +225,7 @@ class VLDataModule(LightningDataModule):
 
     @cached_property
     def encoder(self) -> Encoder:
-        return self._encoder(self.needs.tuning)
-
-    def _encoder(self, tuning: Tuning) -> Encoder:
-        needs = self.needs
-        wanted = (needs.token_loss, needs.objective, needs.generation.thinking)
-        return Encoder(tuning.processor(), self.frontend, tuning.heads, *wanted, preprocessing=tuning.preprocessing)
+        return self.needs.encoder(self.needs.tuning)
 
     @property
     def generation(self) -> Generation:
@@ -323,7 +318,7 @@ class VLDataModule(LightningDataModule):
         dataset = self.dataset(split)
         self.needs.require_usable(split, dataset, self.on_error == "skip", self.transform is not None)
         if split == "train":
-            self.advice = self.needs.objective.review(dataset.notes, self.global_batch_size)
+            self.advice = self.needs.advice(dataset, self.global_batch_size)
 
     def sampler(self, rank: int = 0, world_size: int = 1) -> GroupBatchSampler:
         dataset = self.dataset("train")
@@ -370,6 +365,7 @@ class VLDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         self.ready(stage)
         self.feature_caches = {}
+        self.teacher_caches = {}
         if stage == "fit":
             self.train_sampler = self.sampler(self.trainer.global_rank, self.trainer.world_size)
             self.pace = Pace(self.trainer, self.train_sampler.plan.steps_per_epoch)
@@ -383,7 +379,7 @@ class VLDataModule(LightningDataModule):
     def teardown(self, stage: str) -> None:
         for loader in self._loaders.values():
             loader.close()
-        for cache in set(self.feature_caches.values()):
+        for cache in {*self.feature_caches.values(), *self.teacher_caches.values()}:
             cache.flush()
         # The program may edit its records before the next run.
         self._datasets = {split: dataset for split, dataset in self._datasets.items() if not held_tables(dataset.files)}
@@ -455,7 +451,7 @@ class VLDataModule(LightningDataModule):
         augment = partial(self.transform.load, run_seed()) if self.transform and split == "train" else None
         cache = self.feature_caches.get(split)
         sent = (self.needs.sends_samples(split), self.needs.sends_pngs(split))
-        return BatchMaker(self.dataset(split), packer, cache, to_answer, augment, *sent)
+        return BatchMaker(self.dataset(split), packer, cache, to_answer, augment, *sent, self.teacher_caches.get(split))
 
     def _has_chats(self, split: str) -> bool:
         """Synthetic rows and presets need no processor."""

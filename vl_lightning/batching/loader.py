@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from vl_lightning.batching.feature_cache import FeatureCache
-from vl_lightning.batching.packing import Packer
+from vl_lightning.batching.packing import Loaded, Packer
 from vl_lightning.batching.sampler import GroupBatchSampler, PackRows
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.index import problem_of
@@ -42,20 +42,24 @@ class BatchMaker:
     with_samples: bool = False
     with_pngs: bool = False
     """The samples' media bring their pixels as files, for an engine."""
+    teacher_cache: FeatureCache | None = None
 
     def __getitem__(self, numbers: PackRows) -> Batch:
         samples = []
         broken = {}
         pngs: dict[str, tuple[bytes, ...]] = {}
         loaded: dict[str, tuple[Tensor, bool]] = {}
+        loaded_for_teacher: dict[str, tuple[Tensor, bool]] = {}
         for number in numbers:
             try:
                 sample = self._unchanged_sample(number)
                 for item in sample.all_media:
                     if item.key not in loaded:
-                        loaded[item.key] = self._load(item, numbers.epoch)
+                        loaded[item.key] = self._load(item, self.cache, numbers.epoch)
                     if self.with_pngs and item.key not in pngs:
                         pngs[item.key] = self._pngs(item, *loaded[item.key])
+                for shown in sample.teacher_samples:
+                    self._load_for_teacher(shown, sample, loaded, loaded_for_teacher, numbers.epoch)
                 samples.append(self.to_answer(sample) if self.to_answer else sample)
             except RowError as error:
                 broken[number] = problem_of(error, self.dataset.where(number))
@@ -66,10 +70,24 @@ class BatchMaker:
             batch.samples = [_to_send(sample, batch.pack.pixel_stats, pngs) for sample in samples]
         return batch
 
-    def _load(self, media: Media, epoch: int) -> tuple[Tensor, bool]:
-        if self.cache and (features := self.cache.get(media.key)) is not None:
+    def _load(self, media: Media, cache: FeatureCache | None, epoch: int) -> tuple[Tensor, bool]:
+        if cache and (features := cache.get(media.key)) is not None:
             return features, True
         return self.augment(media, epoch) if self.augment else media.load(), False
+
+    def _load_for_teacher(
+        self, shown: Sample, sample: Sample, of_student: Loaded, loaded: dict[str, tuple[Tensor, bool]], epoch: int
+    ) -> None:
+        """What both models are shown alike is loaded once."""
+        grids = {item.key: item.grid for item in sample.all_media}
+        for item in shown.media:
+            if item.key in loaded:
+                continue
+            is_same = grids.get(item.key) == item.grid and self.teacher_cache is self.cache
+            loaded[item.key] = of_student[item.key] if is_same else self._load(item, self.teacher_cache, epoch)
+        shown.media = [
+            replace(item, load=Tensor, pictures=None, cut=None, loaded=loaded[item.key]) for item in shown.media
+        ]
 
     def _pngs(self, media: Media, loaded: Tensor, is_features: bool) -> tuple[bytes, ...]:
         """Features are cached only where nothing augments."""

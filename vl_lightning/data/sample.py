@@ -43,6 +43,8 @@ class Media:
     """The two halves of `load`, where there is a file: its (height, width, 3) frames, and their patches."""
     pngs: tuple[bytes, ...] = ()
     """For an engine that takes pictures: the image, or each frame, as it trains in this step."""
+    loaded: tuple[Tensor, bool] | None = None
+    """From a loader's worker, for a pack that is made later: cached features and True, or patches and False."""
 
     @property
     def shown_files(self) -> tuple[MediaFile, ...]:
@@ -79,13 +81,22 @@ class Sample:
     values: dict[str, float] = field(default_factory=dict)
     token_values: dict[str, np.ndarray] = field(default_factory=dict)
     """(tokens,) each. A loss gets those of the labelled tokens. All samples of a step need the same names."""
+    for_teacher: "Sample | None" = None
+    """The same labels, after the prompt and media that the objective's teacher is shown."""
 
     def extended(self, ids: Sequence[int] | np.ndarray, is_learned: bool, media: Sequence[Media] = ()) -> "Sample":
         """With further tokens, which show `media`."""
         added = np.array(ids, np.int64)
         labels = added if is_learned else np.full(len(added), IGNORE)
         input_ids = np.append(self.input_ids, added)
-        return replace(self, input_ids=input_ids, labels=np.append(self.labels, labels), media=[*self.media, *media])
+        longer = replace(self, input_ids=input_ids, labels=np.append(self.labels, labels), media=[*self.media, *media])
+        longer.for_teacher = self.for_teacher and self.for_teacher.extended(ids, is_learned, media)
+        return longer
+
+    @property
+    def teacher_samples(self) -> list["Sample"]:
+        """Of all its variants."""
+        return [variant.for_teacher for variant in (self, *self.others) if variant.for_teacher]
 
     @property
     def all_media(self) -> list[Media]:

@@ -211,7 +211,7 @@ def _content(sample: Sample, files: list[MediaFile]) -> int:
     sizes = list({file.path: str(file.size) for file in files if file.path}.values())
     references = repr(sample.exchange.references) if sample.exchange else ""
     weights = [] if sample.weights is None else [sample.weights]
-    others = [array for other in sample.others for array in (other.input_ids, other.labels)]
+    others = [array for other in (*sample.others, *sample.teacher_samples) for array in (other.input_ids, other.labels)]
     # A prompt has all its record's keys, and most of them change nothing.
     named = [(item.values, {} if item.exchange else item.columns) for item in (sample, *sample.others)]
     for_the_loss = repr(named) if any(values or columns for values, columns in named) else ""
