@@ -18,7 +18,7 @@ from vl_lightning.model.blocks import Blocks
 from vl_lightning.model.decoding import Prompts
 from vl_lightning.model.last_layer import LastLayerPruning
 from vl_lightning.model.lean import make_lean
-from vl_lightning.model.log_probs import LogProbs
+from vl_lightning.model.log_probs import LogProbs, Reader
 from vl_lightning.model.sampling import Request, Sampler
 from vl_lightning.model.token_rows import TokenRows, replace_rows
 from vl_lightning.model.token_step import Speedups
@@ -37,6 +37,7 @@ class Outputs(NamedTuple):
     states: Tensor  # (labels, hidden): those that the labels are predicted from
     vectors: Tensor  # (rows, hidden): of each row's last token
     hidden: Tensor  # (L, hidden): all final states. (0, hidden) if the pass was told that nothing reads them
+    of_logits: Tensor | None = None  # (labels,): what the pass's reader has made of the logits
 
 
 class Network(nn.Module):
@@ -85,13 +86,11 @@ class Network(nn.Module):
         temperature: float = 1.0,
         keep: bool = False,
         with_hidden: bool = True,
+        reader: Reader | None = None,
     ) -> Outputs:
         """With `keep`, the pack gets its vision features, for a later pass."""
-        require_within_window(self.model.config, max(pack.visibility.row_lengths), "A row")
-        embeddings, deeper = self._embedded(pack, self.tower(pack, cache, keep))
         self._router_logits = []
-        pack_pass = PackPass(pack, deeper, is_pruned=self.prunes_last_layer and not with_hidden)
-        hidden = self.backbone.hidden(embeddings, pack.positions, pack_pass=pack_pass)[0]  # (L, hidden)
+        hidden = self.final_states(pack, cache, keep, is_pruned=self.prunes_last_layer and not with_hidden)
         router_logits = self._router_logits
         self._router_logits = None
         router_losses = None
@@ -101,7 +100,9 @@ class Network(nn.Module):
 
         new_rows = (self.output_rows(), self.output_rows.ids) if self.output_rows else ()
         before_labels = hidden.index_select(0, pack.label_positions)
-        log_probs, correct = self.log_probs(before_labels, pack.label_ids, *new_rows, temperature=temperature)
+        log_probs, correct, *read = self.log_probs(
+            before_labels, pack.label_ids, *new_rows, temperature=temperature, reader=reader
+        )
         head_losses = {}
         predictions = {}
         if self.heads:
@@ -109,7 +110,16 @@ class Network(nn.Module):
             head_losses = dict(zip(self.heads, padded_losses[:, :-1], strict=True))
         vectors = hidden.index_select(0, pack.last_positions)
         whole = hidden if with_hidden else hidden.new_zeros(0, hidden.shape[1])
-        return Outputs(log_probs, correct, head_losses, router_losses, predictions, before_labels, vectors, whole)
+        return Outputs(
+            log_probs, correct, head_losses, router_losses, predictions, before_labels, vectors, whole, *read
+        )
+
+    def final_states(self, pack: Pack, cache: FeatureCache | None, keep: bool, is_pruned: bool) -> Tensor:
+        """(L, hidden). If `is_pruned`, only those at `pack.read_positions` are right."""
+        require_within_window(self.model.config, max(pack.visibility.row_lengths), "A row")
+        embeddings, deeper = self._embedded(pack, self.tower(pack, cache, keep))
+        pack_pass = PackPass(pack, deeper, is_pruned=is_pruned)
+        return self.backbone.hidden(embeddings, pack.positions, pack_pass=pack_pass)[0]
 
     def nothing(self, device: torch.device) -> Outputs:
         """Those of a pack without rows, without a pass."""
