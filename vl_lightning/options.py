@@ -4,15 +4,21 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, cast, get_type_hints
 
 from vl_lightning.errors import UserError, did_you_mean, require, require_choice
+from vl_lightning.json_schema import Schema, as_schema
 
 LORA_PARTS = ("language", "vision", "merger")
 PARTS = (*LORA_PARTS, "embeddings")
 USUAL_ANSWER_TOKENS = 256
 
 Options = TypeVar("Options")
+
+if TYPE_CHECKING:
+    GivenSchema = Schema | str | type | None
+else:
+    GivenSchema = Schema | str | None  # shown `type`, the command line's parser would import any name
 
 
 def as_options(kind: type[Options], value: Any, key: str) -> Options:
@@ -169,6 +175,8 @@ class Generation:
     """An answer ends before the first of these texts."""
     answers: int = 1
     """How many `predict` draws for each row. More than one needs a temperature."""
+    json_schema: GivenSchema = None
+    """After any reasoning, an answer is JSON that fits this: a schema, a .json file, or in Python a pydantic class."""
 
     def __post_init__(self) -> None:
         require_positive(
@@ -180,10 +188,22 @@ class Generation:
         require(is_list, "model.generation.stop must be a list of texts, none of them empty.")
         require(self.temperature >= 0 and self.top_k >= 0, "model.generation.temperature and top_k must be 0 or more.")
         require(0 < self.top_p <= 1, f"model.generation.top_p is {self.top_p}; it must be above 0 and at most 1.")
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", as_schema(self.json_schema))
+            require(not self.stop, "An answer with a json_schema ends with its JSON. Set model.generation.stop to [].")
 
     @property
     def longest(self) -> int:
         return self.max_new_tokens or USUAL_ANSWER_TOKENS
+
+    @property
+    def schema(self) -> Schema | None:
+        """`json_schema`, which is a dict however it was given."""
+        return cast(Schema | None, self.json_schema)
+
+    def stored(self) -> dict[str, Any]:
+        """As a run's files have it. They name a schema only where there is one."""
+        return {name: value for name, value in vars(self).items() if name != "json_schema" or value is not None}
 
 
 if TYPE_CHECKING:
@@ -195,10 +215,10 @@ else:
 
 
 def given_generation(value: GivenGeneration) -> dict[str, Any]:
-    """The fields that the user has set: of a dict its keys, and of a `Generation` all."""
+    """The fields that the user has set: of a dict its keys, and of a `Generation` all. A null schema is none."""
     fields = dataclasses.asdict(as_options(Generation, value or {}, "model.generation"))
-    given = fields if isinstance(value, Generation) else value or {}
-    return {name: item for name, item in fields.items() if name in given and item is not None}
+    given = value.stored() if isinstance(value, Generation) else value or {}
+    return {name: fields[name] for name in given if fields[name] is not None or name == "json_schema"}
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vl_lightning.data.vocabulary import Vocabulary
+from vl_lightning.model.constraint import Constraint
 from vl_lightning.model.decoding import Draft
 from vl_lightning.options import Generation
 from vl_lightning.pack import upload
@@ -17,14 +18,26 @@ _NEVER = -1e30  # finite, so that its product with a weight of 0 is 0
 
 
 class Chooser:
-    def __init__(self, options: Generation, vocabulary: Vocabulary) -> None:
+    """With `rated`, each token comes with the model's own log-probability, whatever the options do to the choice."""
+
+    def __init__(self, options: Generation, vocabulary: Vocabulary, rated: bool = False) -> None:
         self._options = options
         self._vocabulary = vocabulary
+        self._rated = rated
+        self._constraint = None if options.schema is None else Constraint(options.schema, vocabulary)
         self._banned: Tensor | None = None
         self._seen: Tensor | None = None
 
+    @property
+    def looks_at_each_token(self) -> bool:
+        """Then `prepare` holds for one step only."""
+        return self._constraint is not None
+
     def prepare(self, drafts: Sequence[Draft | None], steps: int, device: torch.device) -> None:
         """For so many further tokens of these slots."""
+        if self._constraint:
+            assert steps == 1
+            self._constraint.prepare(drafts, device)
         uniform = np.zeros((steps, len(drafts), 1), np.float32)
         seen = []
         for slot, draft in enumerate(drafts):
@@ -39,8 +52,12 @@ class Chooser:
 
     def __call__(self, logits: Tensor, step: int) -> tuple[Tensor, list[Tensor]]:
         """(slots, vocabulary) -> their tokens. If those are drawn, also their log-probabilities and the entropies."""
+        unchanged = logits.log_softmax(dim=1) if self._rated else None
+        allowed = self._constraint.allowed(logits) if self._constraint else None
         if self._seen_so_far is not None:
             logits = self._penalised(logits, self._seen_so_far)
+        if allowed is not None:
+            logits = logits.masked_fill(~allowed, _NEVER)
         figures: list[Tensor] = []
         if self._options.temperature:
             ids, figures = self._drawn(logits, self._uniform[step])
@@ -48,7 +65,7 @@ class Chooser:
             ids = logits.argmax(dim=1, keepdim=True)
         if self._seen is not None:
             self._seen.scatter_(1, ids, True)
-        return ids[:, 0], figures
+        return ids[:, 0], figures if unchanged is None else [unchanged.gather(1, ids)]
 
     def _penalised(self, logits: Tensor, seen_so_far: Tensor) -> Tensor:
         if self._seen is None:

@@ -31,7 +31,7 @@ class Settings:
             "objective": described(self.objective, "model.objective"),
             "optimizer": asdict(self.optimizer),
             "scheduler": asdict(self.scheduler),
-            "generation": asdict(generation),
+            "generation": generation.stored(),
             "token_loss_weight": self.token_loss_weight,
             "router_loss_weight": self.router_loss_weight,
         }
