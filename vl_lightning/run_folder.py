@@ -22,7 +22,8 @@ _holders: dict[Path, object] = {}
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = path = Path(path).expanduser()
+        path = Path(path).expanduser()
+        self.path = path
         self.record = Record(path)
         self.config = path / "config.yaml"
         self.changes = path / "changes.jsonl"
@@ -33,6 +34,8 @@ class RunFolder:
         self.gallery = path / "gallery.json"
         self.test_gallery = path / "test_gallery.json"
         self.samples = path / "samples.json"
+        self.suspects = path / "suspects.jsonl"
+        self.suspects_gallery = path / "suspects_gallery.json"
         self.predictions = path / "predictions.jsonl"
         self.test_predictions = path / "test_predictions.jsonl"
         self.val_predictions = path / "val_predictions.jsonl"
@@ -134,7 +137,7 @@ class RunFolder:
                 del _holders[key]
 
     def _of_training(self) -> list[Path]:
-        pages = [self.report, self.gallery, self.samples]
+        pages = [self.report, self.gallery, self.samples, self.suspects, self.suspects_gallery]
         return [*pages, self.val_predictions, self.statistics, self.changes, self.seen_rows, self.kept_rows]
 
 

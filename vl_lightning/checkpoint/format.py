@@ -41,7 +41,7 @@ class Snapshot:
     """Each parameter's state. None in a checkpoint of weights only."""
     state: dict[str, Any]
     extras: dict[str, Tensor] = field(default_factory=dict)
-    """The state of the objective, and of weight averaging."""
+    """The state of the objective and of weight averaging, and the rows' losses."""
 
 
 def write_checkpoint(folder: Path, snapshot: Snapshot) -> None:

@@ -31,7 +31,8 @@ class RunRecords:
 
     def __init__(self, folder: RunFolder, result: Path | None = None) -> None:
         """`result` is the folder of its weights, if that is not the adapter's."""
-        self.path = path = folder.path
+        path = folder.path
+        self.path = path
         self.unreadable: list[str] = []
         self._looked_for: list[str] = []
         self.config: dict[str, Any] = self._read(folder.config, _config)
@@ -41,6 +42,7 @@ class RunRecords:
         self.gallery: dict[str, Any] = self._read(folder.gallery, read_json)
         self.test_gallery: dict[str, Any] = self._read(folder.test_gallery, read_json)
         self.samples: dict[str, Any] = self._read(folder.samples, read_json)
+        self.suspects: dict[str, Any] = self._read(folder.suspects_gallery, read_json)
         self.evaluations: list[Any] = self._read(folder.evaluations, json_lines).get("lines", [])
         self.changes: list[Any] = self._read(folder.changes, json_lines).get("lines", [])
         self._predictions = {"val": folder.val_predictions, "test": folder.test_predictions}

@@ -1,4 +1,4 @@
-"""The worst validation rows, and groups of samples, with small pictures: the report needs no data files."""
+"""Validation rows, suspects and groups of samples, with small pictures: the report needs no data files."""
 
 import base64
 import io
@@ -9,14 +9,17 @@ import numpy as np
 import PIL.Image
 
 from vl_lightning.data.dataset import Dataset
+from vl_lightning.data.encoding import Encoder
 from vl_lightning.data.media import clip_of, load_frames, load_image, probe_video
-from vl_lightning.data.row import Image, Video
+from vl_lightning.data.row import Image, Turn, Video
+from vl_lightning.data.sample import Sample
 from vl_lightning.errors import RowError
 from vl_lightning.files import read_json
 from vl_lightning.heads import TemporalGrounding
 from vl_lightning.heads.runner import Heads
 from vl_lightning.metrics import Scorer, final_answer, parse_spans
 from vl_lightning.metrics.predictions import boxes_in_pixels
+from vl_lightning.pack import Exchange
 from vl_lightning.run_folder import RunFolder
 from vl_lightning.training.row_scores import RowScore, means
 from vl_lightning.training.split_scores import row_values
@@ -45,9 +48,8 @@ def gallery_entries(rows: list[RowScore], dataset: Dataset, scorer: Scorer, head
 def write_samples(folder: RunFolder, steps_done: int, groups: list[dict[str, Any]], dataset: Dataset) -> None:
     """Those of the run's first step stay, beside the latest. Groups whose rewards differ come first."""
     entries = []
-    for group in sorted(groups, key=lambda group: len({sample["reward"] for sample in group["samples"]}) == 1)[
-        :_GROUPS
-    ]:
+    varied_first = sorted(groups, key=lambda group: len({sample["reward"] for sample in group["samples"]}) == 1)
+    for group in varied_first[:_GROUPS]:
         with suppress(RowError):
             sample = dataset.sample(group["number"])
             assert sample.row and sample.exchange
@@ -59,40 +61,36 @@ def write_samples(folder: RunFolder, steps_done: int, groups: list[dict[str, Any
     folder.record.write_json(folder.samples, {"first": first, "latest": latest})
 
 
+def labelled_entry(sample: Sample, encoder: Encoder) -> dict[str, Any]:
+    """A training row with all that it teaches."""
+    exchange = encoder.to_answer(sample, False, None).exchange
+    if exchange is None:  # a preset has only tokens
+        return {"expected": [_learned_text(sample, encoder)]}
+    chat = [turn for turn in exchange.turns if turn.role != "system"]
+    earlier = [{"role": turn.role, "text": _text_of(turn)} for turn in chat[:-1]]
+    marks = sample.columns | sample.targets
+    if sample.row and sample.row.rejected:
+        marks["rejected"] = _learned_text(sample.others[0], encoder)
+    entry = _asked(sample, exchange) | {"earlier": earlier, "marks": marks}
+    if sample.label_count and not any(exchange.references):  # such as a call of a tool
+        entry["expected"] = [_learned_text(sample, encoder)]
+    return entry
+
+
 def _entry(row: RowScore, dataset: Dataset, heads: Heads) -> dict[str, Any]:
     sample = dataset.sample(row.number)
     exchange = row.exchange
+    assert exchange is not None
     answer = final_answer(row.answer.text).text if row.answer else ""
-    assert sample.row is not None and exchange is not None
-    parts = sorted(sample.row.media, key=lambda part: isinstance(part, Video))[:_MEDIA]  # boxes go on picture 0
-    size = next((item.size for item in sample.media if not item.is_video), (1, 1))
-
-    def boxes(text: str) -> list[dict[str, Any]]:
-        return [
-            {
-                "values": [value / size[axis % 2] for axis, value in enumerate(box["box"])],
-                "label": box["label"],
-                "picture": 0,
-            }
-            for box in boxes_in_pixels(text, exchange)
-        ]
-
     grounded = [name for name, head in heads.items() if isinstance(head, TemporalGrounding)]
     spans = [span[:2] for name in grounded for span in row.head_predictions[name][: max(1, len(exchange.spans))]]
-    video = next((part for part in parts if isinstance(part, Video)), None)
-    return {
+    return _asked(sample, exchange) | {
         "where": dataset.where(row.number),
         "id": exchange.id,
-        "question": exchange.question,
-        "expected": list(exchange.references),
         "prediction": row.answer and row.answer.text,
         "truncated": bool(row.answer and row.answer.truncated),
         "scores": row_values(row),
-        "pictures": [picture for part in parts for picture in _pictures(part)],
-        "expected_boxes": boxes("".join(exchange.references[:1])),
-        "predicted_boxes": boxes(answer),
-        "duration": probe_video(video).duration if video else None,
-        "expected_spans": exchange.spans,
+        "predicted_boxes": _boxes(answer, sample, exchange),
         "predicted_spans": spans or (parse_spans(answer) if exchange.spans else []),
         "heads": {
             name: {"prediction": prediction, "target": row.targets.get(name)}
@@ -100,6 +98,39 @@ def _entry(row: RowScore, dataset: Dataset, heads: Heads) -> dict[str, Any]:
             if name not in grounded
         },
     }
+
+
+def _asked(sample: Sample, exchange: Exchange) -> dict[str, Any]:
+    """What the data says of a row."""
+    assert sample.row is not None
+    parts = sorted(sample.row.media, key=lambda part: isinstance(part, Video))[:_MEDIA]  # boxes go on picture 0
+    video = next((part for part in parts if isinstance(part, Video)), None)
+    return {
+        "question": exchange.question,
+        "expected": list(exchange.references),
+        "pictures": [picture for part in parts for picture in _pictures(part)],
+        "expected_boxes": _boxes("".join(exchange.references[:1]), sample, exchange),
+        "duration": probe_video(video).duration if video else None,
+        "expected_spans": exchange.spans,
+    }
+
+
+def _boxes(text: str, sample: Sample, exchange: Exchange) -> list[dict[str, Any]]:
+    """In fractions of the first image."""
+    size = next((item.size for item in sample.media if not item.is_video), (1, 1))
+    boxes = []
+    for box in boxes_in_pixels(text, exchange):
+        values = [value / size[axis % 2] for axis, value in enumerate(box["box"])]
+        boxes.append({"values": values, "label": box["label"], "picture": 0})
+    return boxes
+
+
+def _text_of(turn: Turn) -> str:
+    return "".join(part for part in turn.parts if isinstance(part, str))
+
+
+def _learned_text(sample: Sample, encoder: Encoder) -> str:
+    return str(encoder.chat.tokenizer.decode(sample.labels[sample.label_places], skip_special_tokens=True)).strip()
 
 
 def _pictures(part: Image | Video) -> list[dict[str, Any]]:

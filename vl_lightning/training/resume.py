@@ -73,7 +73,7 @@ class Continuation(Callback):
         if "optimizer_states" in checkpoint:
             snapshot.optimizer = gather_optimizer(placement, self._trained.in_optimizer(placement))
             of_objective = {_OBJECTIVE + name: value for name, value in self.objective_state.items()}
-            snapshot.extras = checkpoint.get(EXTRAS, {}) | of_objective
+            snapshot.extras = checkpoint.get(EXTRAS, {}) | of_objective | self._trained.row_losses.state_dict()
         epoch, done = self._pace.position()
         stateful = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
         callbacks = checkpoint.get("callbacks") or {item.state_key: item.state_dict() for item in stateful}
@@ -106,13 +106,15 @@ class Continuation(Callback):
         state, is_reread = resumable_state(snapshot.state, self._identity, self._data, folder)
         callbacks = checkpoint["callbacks"] = for_a_new_job(trainer, state["callbacks"])
         skipped = callbacks.pop(_SKIPS, {})
-        if is_reread:  # both of these go by the rows' numbers
+        if is_reread:  # all of these go by the rows' numbers
             say(
                 "This release reads some of the run's rows otherwise than the one that began it (see CHANGELOG.md). "
                 "The run goes on under the corrected reading, and keeps the rows that it held out."
             )
         else:
             self._skips.load_state_dict(skipped)
+            if trainer.is_global_zero:
+                self._trained.row_losses.load_state_dict(snapshot.extras)
             saved = {name: value for name, value in snapshot.extras.items() if name.startswith(_OBJECTIVE)}
             self.objective_state |= {name.removeprefix(_OBJECTIVE): value for name, value in saved.items()}
         self.resumed = replace(snapshot, state=state)

@@ -37,6 +37,7 @@ from vl_lightning.training.skips import Skips
 from vl_lightning.training.startup import Startup
 from vl_lightning.training.step import Step
 from vl_lightning.training.step_log import StepLog
+from vl_lightning.training.suspects import SuspectWriter
 from vl_lightning.training.tally import Tally
 from vl_lightning.training.trained import Trained
 from vl_lightning.training.trainer_settings import TrainerSettings
@@ -45,7 +46,7 @@ from vl_lightning.tuning.adapter import WEIGHTS, Description, write_adapter
 _DECIDE_THE_SCORES = ("the base model", "model.lora.alpha", "model.lora.rslora", "model.new_tokens")
 _START = "the adapter to start from (model.name_or_path)"
 _FOR_EVERY_STAGE = (RankCheck, Keeper, TrainerSettings, Startup)
-_FOR_SOME = (Continuation, StepLog, Evaluator, Rates, PredictionWriter, ResultWriter)
+_FOR_SOME = (Continuation, StepLog, Evaluator, Rates, PredictionWriter, SuspectWriter, ResultWriter)
 
 
 class Stage:
@@ -63,6 +64,7 @@ class Stage:
         self._skips = Skips(data, self._name, self._output)
         self._states: dict[str, dict[str, Tensor]] = {}
         self.goes_on = self._name == "fit" and bool(so_far)
+        self._has_checkpoint = isinstance(so_far, Path)
         self._so_far: Description | None = None
         if self.goes_on and isinstance(so_far, Path):
             self._so_far = checkpoint_description(so_far)
@@ -93,8 +95,9 @@ class Stage:
         if self._name != "fit":
             return [*common, evaluator]
         step_log = StepLog(data, trained, self.tally, self._skips, output)
+        suspect_writer = SuspectWriter(output, data, trained, self.goes_on and not self._has_checkpoint)
         result_writer = ResultWriter(output, data, trained, self.tally)
-        return [*common, self.continuation, step_log, evaluator, self.rates, result_writer]
+        return [*common, self.continuation, step_log, evaluator, self.rates, suspect_writer, result_writer]
 
     def _adapted(self, callback: Callback) -> Callback:
         inner = callback.inner if isinstance(callback, Averaging) else callback

@@ -17,6 +17,7 @@ from vl_lightning.errors import UserError
 from vl_lightning.pack import Batch, Problem
 from vl_lightning.strategies.placement import from_every_rank, placement_of
 from vl_lightning.training.output import Output
+from vl_lightning.training.row_losses import Pass, passes_in
 from vl_lightning.training.row_scores import RowScore, means
 from vl_lightning.training.skips import Skips
 from vl_lightning.training.tally import Tally
@@ -27,6 +28,7 @@ from vl_lightning.tuning.optim import group_name
 @dataclass
 class _RankStep:
     rows: list[RowScore]
+    passes: list[Pass]
     broken: dict[int, Problem]
     grad_norm: float
     seconds_waited: float
@@ -54,6 +56,7 @@ class StepLog(Callback):
             self._output.history.rewind(self._tally.step)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._sources = self._data.dataset("train").sources
         self._clock = time.perf_counter()
 
     def _forget_step(self) -> None:
@@ -91,9 +94,12 @@ class StepLog(Callback):
         if (batch_idx + 1) % trainer.accumulate_grad_batches:
             return
         tally = self._tally
-        tally.step = step = trainer.global_step
+        step = trainer.global_step
+        tally.step = step
         ranks = from_every_rank(self._step_of_rank(trainer))
         rows = sorted((row for rank in ranks for row in rank.rows), key=lambda row: row.number)
+        if trainer.is_global_zero:
+            self._trained.row_losses.add([item for rank in ranks for item in rank.passes], self._sources)
         self._skips.add("train", {number: problem for rank in ranks for number, problem in rank.broken.items()})
         self._require_finite(trainer, rows, ranks)
         tally.latest = self._values(module, rows, ranks)
@@ -117,6 +123,7 @@ class StepLog(Callback):
         norm = placement_of(trainer.strategy).norm_after_step() if self._norm is None else float(self._norm)
         step = _RankStep(
             [row for pack in self._tally.packs for row in pack.row_scores()],
+            passes_in(self._tally.packs),
             self._broken,
             math.nan if norm is None else norm,
             self._waited - waited_before,
