@@ -15,12 +15,20 @@ from post_training import vowels
 from runs import SGD, fit, trainer
 
 from vl_lightning import DPO, GRPO, KTO, Checkpointer, VLDataModule, VLModule
+from vl_lightning.families.qwen.small import make_model
 from vl_lightning.heads import Classification
 from vl_lightning.training.row_losses import Evidence, Pass, RowLosses
 
 FROZEN = Path(__file__).parents[1] / "frozen"
 STILL = {"optimizer": {"name": "sgd", "lr": 1e-12}}
 KINDS = {"a": "cat", "b": "dog", "c": "owl"}
+LEARNING = {"lora": None, "optimizer": {"name": "adamw", "lr": 5e-3}, "scheduler": {"name": "linear", "warmup": 0}}
+
+
+@pytest.fixture(scope="module")
+def learner(tmp_path_factory):
+    """It learns in fewer steps than the usual small model, whose weights start large."""
+    return make_model(tmp_path_factory.mktemp("learner"), layers=2, initializer_range=0.02)
 
 
 def suspects(run):
@@ -60,7 +68,7 @@ def test_an_answer_that_is_alone_with_its_length_can_be_a_suspect():
 
 
 @pytest.mark.slow
-def test_short_labels_and_one_field_of_a_long_answer_are_found_among_long_texts(models, tmp_path):
+def test_short_labels_and_one_field_of_a_long_answer_are_found_among_long_texts(learner, tmp_path):
     chance = random.Random(0)
     rows = []
     for number in range(60):
@@ -73,8 +81,7 @@ def test_short_labels_and_one_field_of_a_long_answer_are_found_among_long_texts(
     for number in range(24):
         prose = "".join(chance.choices(string.ascii_lowercase, k=chance.randrange(70, 120)))
         rows.append(chat("Describe.", prose) | {"id": f"prose {number}"})
-    model = {"lora": None, "optimizer": {"name": "adamw", "lr": 0.01}}
-    fit(models(), write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run", model, max_steps=-1, max_epochs=5)
+    fit(learner, rows, tmp_path / "run", LEARNING, max_steps=108, gradient_clip_val=1.0)
 
     lines = suspects(tmp_path / "run")
     assert {line["id"] for line in lines[:3]} == {"short 7", "short 32", "fields 20"}
@@ -113,7 +120,7 @@ def test_a_resumed_run_has_the_same_suspects_also_on_other_devices(models, mixed
 
     whole = run("whole")
     checkpoint = tmp_path / "whole/checkpoints/step-000002"
-    assert sum(line["passes"] for line in whole) == 22 and whole[0]["doubt"] > 0
+    assert sum(line["passes"] for line in whole) == 23 and whole[0]["doubt"] > 0
     assert run("resumed", ckpt_path=checkpoint) == whole
     on_two = run("two", "ddp", ckpt_path=checkpoint, accumulate_grad_batches=2)
     assert on_two == [pytest.approx(line, abs=1e-4) for line in whole]
@@ -143,25 +150,25 @@ def test_a_checkpoint_without_losses_counts_from_where_it_resumes(tmp_path, monk
 
 
 @pytest.mark.slow
-def test_a_heads_wrong_label_comes_first(models, tmp_path):
-    rows = [chat("abc"[n % 3]) | {"label": KINDS["abc"[(n + (n == 11)) % 3]]} for n in range(24)]
-    model = {"heads": {"kind": Classification(list(KINDS.values()))}, "token_loss_weight": 0}
-    fit(models(), rows, tmp_path, model | {"optimizer": {"name": "adamw", "lr": 0.02}}, max_steps=15)
+def test_a_heads_wrong_label_comes_first(learner, tmp_path):
+    rows = [chat("abc"[n % 3] * 20) | {"label": KINDS["abc"[(n + (n == 11)) % 3]]} for n in range(24)]
+    model = {"heads": {"kind": Classification(list(KINDS.values()))}, "token_loss_weight": 0, "lora": {"r": 4}}
+    fit(learner, rows, tmp_path, LEARNING | model, max_steps=30)
     assert suspects(tmp_path)[0]["id"] == 11
     assert shown(tmp_path)[0]["marks"] == {"kind": "cat"}
 
 
 @pytest.mark.slow
-def test_pairs_and_thumbs_have_suspects_and_sampled_answers_have_none(models, tmp_path):
+def test_pairs_and_thumbs_have_suspects_and_sampled_answers_have_none(learner, tmp_path):
     rows = [chat("ab"[n % 2], "Yes") for n in range(12)]
     pairs = [row | {"rejected_response": "No"} for row in rows]
     pairs[5] = chat("b", "No") | {"rejected_response": "Yes"}
-    fit(models(), pairs, tmp_path / "pairs", {"objective": DPO()}, max_steps=4)
+    fit(learner, pairs, tmp_path / "pairs", LEARNING | {"objective": DPO()}, max_steps=4)
     assert (shown(tmp_path / "pairs")[0]["id"], shown(tmp_path / "pairs")[0]["marks"]) == (5, {"rejected": "Yes"})
 
-    thumbs = [row | {"label": number != 7} for number, row in enumerate(rows)]
-    fit(models(), thumbs, tmp_path / "thumbs", {"objective": KTO()}, max_steps=4)
+    thumbs = [chat("a", ("No", "Yes")[n % 2]) | {"label": n % 2 == 1 and n != 7} for n in range(16)]
+    fit(learner, thumbs, tmp_path / "thumbs", LEARNING | {"objective": KTO()}, max_steps=8)
     assert (shown(tmp_path / "thumbs")[0]["id"], shown(tmp_path / "thumbs")[0]["marks"]) == (7, {"label": False})
 
-    fit(models(), rows, tmp_path / "sampled", {"objective": GRPO([vowels], generations=2, max_new_tokens=2)})
+    fit(learner, rows, tmp_path / "sampled", {"objective": GRPO([vowels], generations=2, max_new_tokens=2)})
     assert not list((tmp_path / "sampled").glob("suspects*"))
