@@ -27,7 +27,10 @@ from vl_lightning.tuning.loading import skeleton
 pytestmark = pytest.mark.slow
 
 ADAM = {"lora": {"r": 2}, "optimizer": {"name": "adamw", "lr": 0.01}}
-FILES = ["adapter_config.json", "adapter_model.safetensors", "optimizer.safetensors", "state.json", "vl_lightning.json"]
+FILES = [
+    *("adapter_config.json", "adapter_model.safetensors", "extras.safetensors", "optimizer.safetensors"),
+    *("state.json", "vl_lightning.json"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,7 @@ THEIRS = {
     "metrics.csv": "step,train/loss\n1,2\n",
     "report.html": "<!DOCTYPE html><p>Mine",
     "gallery.json": "[]",
+    "suspects.jsonl": '{"id": "mine"}\n',
     "skipped.jsonl": '{"why": 1}\n',
     "evaluations.jsonl": "{}\n",
     "adapter/notes.txt": "mine",

@@ -64,8 +64,7 @@ def write_samples(folder: RunFolder, steps_done: int, groups: list[dict[str, Any
 def labelled_entry(sample: Sample, encoder: Encoder) -> dict[str, Any]:
     """A training row with all that it teaches."""
     exchange = encoder.to_answer(sample, False, None).exchange
-    if exchange is None:  # a preset has only tokens
-        return {"expected": [_learned_text(sample, encoder)]}
+    assert exchange is not None
     chat = [turn for turn in exchange.turns if turn.role != "system"]
     earlier = [{"role": turn.role, "text": _text_of(turn)} for turn in chat[:-1]]
     marks = sample.columns | sample.targets

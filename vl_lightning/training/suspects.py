@@ -5,7 +5,7 @@ from contextlib import suppress
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from vl_lightning.datamodule import VLDataModule
-from vl_lightning.errors import RowError, UserError
+from vl_lightning.errors import UserError
 from vl_lightning.files import json_line
 from vl_lightning.strategies.placement import failing_together
 from vl_lightning.training.gallery import labelled_entry
@@ -50,8 +50,10 @@ class SuspectWriter(Callback):
             lines[number] = {"id": dataset.input_id(row), "row": row, "where": dataset.where(number)} | figures
         shown = []
         for number, _ in ranked[:_SHOWN]:
-            with suppress(RowError):  # its file has broken since its last pass
-                shown.append(lines[number] | labelled_entry(dataset.sample(number), self._data.encoder))
+            with suppress(UserError):  # a file that has changed since its last pass must not cost the result
+                sample = dataset.sample(number)
+                if sample.row:  # a preset has only tokens
+                    shown.append(lines[number] | labelled_entry(sample, self._data.encoder))
         folder = self._output.folder
         folder.record.write_text(folder.suspects, "".join(json_line(lines[number]) for number, _ in ranked))
         folder.record.write_json(folder.suspects_gallery, {"total": len(self._trained.row_losses), "rows": shown})
