@@ -24,6 +24,7 @@ from vl_lightning.files import read_json
 from vl_lightning.hub import model_folder
 from vl_lightning.tuning.adapter import DESCRIPTION, Adapter, Description, read_description
 from vl_lightning.tuning.bases import base_digest, base_fingerprint, nearby_base, pinned_revision
+from vl_lightning.tuning.template_defaults import without_defaults
 
 
 class ModelSpec:
@@ -169,6 +170,8 @@ class ModelSpec:
             "Set data.processor_path to the model's own processor.",
         )
         self.add_tokens(tokenizer, new_tokens)
+        for part in (processor, tokenizer):
+            part.chat_template = without_defaults(part.chat_template)
         return processor
 
     def add_tokens(self, tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> None:
