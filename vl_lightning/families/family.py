@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel, ProcessorMixin
 
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.sample import Media
 from vl_lightning.families.backbone import Backbone
+from vl_lightning.families.serving import ServerFlags
 
 
 class Family(ABC):
@@ -49,6 +50,10 @@ class Family(ABC):
     def gradient_fault(self, device: torch.device) -> str | None:
         """Why the installed kernels must not train this family on that device, with the remedy."""
         return None
+
+    def server_flags(self, config: PretrainedConfig, processor: ProcessorMixin, is_adapter: bool) -> ServerFlags:
+        """`processor` has the run's settings. vLLM serves an adapter with its base's processor, which lacks them."""
+        return ServerFlags()
 
     def notes(self) -> list[str]:
         """For the start of a run."""

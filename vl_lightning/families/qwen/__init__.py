@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel, ProcessorMixin
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 
 from vl_lightning.data.frontend import Frontend
@@ -19,7 +19,9 @@ from vl_lightning.families.family import Family
 from vl_lightning.families.qwen import fla_kernels
 from vl_lightning.families.qwen.backbone import QwenBackbone
 from vl_lightning.families.qwen.frontend import Boxes, QwenFrontend, VideoTime
+from vl_lightning.families.qwen.serving import server_flags
 from vl_lightning.families.qwen.small import make_model
+from vl_lightning.families.serving import ServerFlags
 from vl_lightning.pack import normalize
 
 # From before transformers put the tower and the language model under `model`.
@@ -87,6 +89,9 @@ class Qwen(Family):
 
     def gradient_fault(self, device: torch.device) -> str | None:
         return fla_kernels.known_fault(device) if self.is_hybrid else None
+
+    def server_flags(self, config: PretrainedConfig, processor: ProcessorMixin, is_adapter: bool) -> ServerFlags:
+        return server_flags(config, processor, is_adapter)
 
     def notes(self) -> list[str]:
         if self.is_hybrid and find_spec("fla") is None:

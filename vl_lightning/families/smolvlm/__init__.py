@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel, ProcessorMixin
 
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.sample import Media
 from vl_lightning.families.family import Family
+from vl_lightning.families.serving import ServerFlags
 from vl_lightning.families.smolvlm.backbone import SmolBackbone
 from vl_lightning.families.smolvlm.frontend import SmolFrontend
 from vl_lightning.families.smolvlm.small import make_model
@@ -39,6 +40,10 @@ class SmolVLM(Family):
         ]
         pixels = {"pixel_values": torch.stack(tiles).unflatten(0, (len(input_ids), -1))} if tiles else {}
         return {"input_ids": input_ids} | pixels
+
+    def server_flags(self, config: PretrainedConfig, processor: ProcessorMixin, is_adapter: bool) -> ServerFlags:
+        size = {"longest_edge": processor.image_processor.size["longest_edge"]}
+        return ServerFlags(vllm={"--mm-processor-kwargs": {"size": size}} if is_adapter else {})
 
 
 FAMILIES = {"idefics3": SmolVLM(takes_video=False), "smolvlm": SmolVLM(takes_video=True)}
