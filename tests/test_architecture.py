@@ -31,7 +31,8 @@ LAYERS = [
     {"run_folder", "record", "earlier_rows", "templates"},
     {"migrations"},
     {"data"},
-    {"pack", "options", "configured", "files", "locks", "hub", "console", "signals", "errors", "rounding"},
+    {"pack", "options"},
+    {"json_schema", "configured", "files", "locks", "hub", "console", "signals", "errors", "rounding"},
 ]
 
 

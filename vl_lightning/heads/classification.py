@@ -13,6 +13,7 @@ from vl_lightning.data.row import Row
 from vl_lightning.errors import RowError, did_you_mean, require
 from vl_lightning.heads.base import Head, RowStates
 from vl_lightning.heads.common import as_list, read_field, read_out
+from vl_lightning.metrics.likely import with_log_prob
 
 
 class Classification(Head):
@@ -130,9 +131,14 @@ class Classification(Head):
 
     def predict(self, states: list[RowStates]) -> list[Any]:
         logits = read_out(self.output, states)
+        predictions: list[Any]
         if self.multi_label:
-            return [[self.labels[place] for place, on in enumerate(row) if on] for row in (logits > 0).tolist()]
-        return [self.labels[place] for place in logits.argmax(1).tolist()]
+            predictions = [[self.labels[place] for place, on in enumerate(row) if on] for row in (logits > 0).tolist()]
+            log_probs = F.logsigmoid(logits.abs()).sum(dim=1)
+        else:
+            predictions = [self.labels[place] for place in logits.argmax(1).tolist()]
+            log_probs = logits.log_softmax(dim=1).amax(dim=1)
+        return list(map(with_log_prob, predictions, log_probs.tolist()))
 
     def score(self, prediction: Any, target: Any) -> dict[str, float]:
         if not self.multi_label:

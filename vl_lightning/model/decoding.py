@@ -37,6 +37,8 @@ class Draft:
     log_probs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
     is_done: bool = False
+    opening: str = ""
+    """What the template has written of the answer, such as <think>."""
     longest: int = 1
     goes_on: bool = False
     """Whether a further turn may follow, for which the decoder is to keep its history."""

@@ -41,6 +41,8 @@ class Request:
     """Samples for each row."""
     all_ranks: Callable[[Any], list[Any]] | None = None
     """Given with sharded weights, where all ranks must make the same calls: exchanges a value."""
+    rated: bool = False
+    """The answers' log-probabilities are the model's own, for their confidence. Greedy answers have them too."""
 
 
 def generation_arguments(tokenizer: PreTrainedTokenizerBase, markers: Markers, options: Generation) -> dict[str, Any]:
@@ -68,7 +70,7 @@ class Sampler:
         self._request = request
         self._options = request.options
         self._device = device
-        self._chooser = Chooser(request.options, request.vocabulary)
+        self._chooser = Chooser(request.options, request.vocabulary, request.rated)
         self._pending: deque[tuple[Callable[[], Prompts], list[Draft]]] = deque()
         self.decoder: Decoder = PaddedDecoder(backbone)
         if backbone.packs_attention:
@@ -90,6 +92,8 @@ class Sampler:
     def advance(self, tokens: float = math.inf) -> None:
         """Until all drafts are done, or have grown by about so many tokens."""
         between_looks = _TOKENS_BETWEEN_LOOKS.get(self._device.type, _USUAL_TOKENS_BETWEEN_LOOKS)
+        if self._chooser.looks_at_each_token:
+            between_looks = 1
         while tokens > 0:
             while self._pending and all(self.on_all_ranks(self.decoder.has_room())):
                 self._start(*self._pending.popleft())
@@ -113,7 +117,7 @@ class Sampler:
             prompt_ids = [ids[token] for token in tokens] if ids else []
             for copy in range(self._request.copies):
                 uniform = random_numbers(seeds[row.place], copy, options)
-                drafts.append(Draft(number, copy, uniform, prompt_ids, longest=options.longest))
+                drafts.append(Draft(number, copy, uniform, prompt_ids, opening=row.opening, longest=options.longest))
         return drafts
 
     def _start(self, embedded: Callable[[], Prompts], drafts: list[Draft]) -> None:
