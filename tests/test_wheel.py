@@ -12,7 +12,7 @@ import pytest
 CHECKOUT = Path(__file__).parents[1]
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["deepspeed", "bitsandbytes", "wandb", "trl"]))
+sys.modules.update(dict.fromkeys(["deepspeed", "bitsandbytes", "datasets", "wandb", "trl"]))
 import vl_lightning.cli
 assert "unpacked" in vl_lightning.__file__
 vl_lightning.cli.main(["fit", "--config", "demo", "--trainer.max_steps", "1", "--model.score_untuned", "false"])

@@ -2,7 +2,10 @@
 
 import difflib
 import pkgutil
+import shlex
 from collections.abc import Iterable
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, requires
 from importlib.util import find_spec
 from typing import Any
 
@@ -46,10 +49,17 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def require_extra(package: str, needed_for: str) -> None:
     """Each optional package is installed by the extra of the same name."""
-    require(
-        find_spec(package) is not None,
-        f'{needed_for} needs {package}. Install it from the vl_lightning checkout: pip install ".[{package}]"',
-    )
+    if find_spec(package) is None:
+        raise UserError(f"{needed_for} needs {package}. Run: {install_line(package)}")
+
+
+def install_line(extra: str) -> str:
+    """It names the extra's packages, and so works in any folder, however the kit itself was installed."""
+    declared: list[str] = []
+    with suppress(PackageNotFoundError):
+        declared = requires("vl-lightning") or []
+    packages = [line.partition(";")[0].strip() for line in declared if line.endswith(f'extra == "{extra}"')]
+    return shlex.join(["pip", "install", *(packages or [extra])])
 
 
 def import_class(path: str, key: str) -> Any:

@@ -144,7 +144,7 @@ def test_a_missing_extra_is_named_with_its_install_command(given, monkeypatch):
         "bitsandbytes": ["--model.quantization", "nf4"],
         "wandb": ["--trainer.logger", "WandbLogger"],
     }.items():
-        assert f'pip install ".[{extra}]"' in run_cli("fit", *given, *flags).err
+        assert f"Run: pip install '{extra}>=" in run_cli("fit", *given, *flags).err
 
 
 @pytest.mark.slow

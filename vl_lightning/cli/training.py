@@ -182,7 +182,9 @@ class TrainingCLI(KitCLI):
         for_tool = path.with_suffix(f".{tool}.json")
         if tool:
             require(not is_stream(path), "--format needs a file as --output.")
-            data.sources["predict"] = [asking_for_boxes(source, data.cache) for source in data.sources["predict"]]
+            self.model.trainer = self.trainer
+            if self.model.data_needs(is_fit=False).templates.prompt is None:  # else the run's own is asked
+                data.sources["predict"] = [asking_for_boxes(source, data.cache) for source in data.sources["predict"]]
         self._check("predict", *([for_tool] if tool else []))
         self.trainer.predict(self.model, datamodule=data, return_predictions=False)
         if tool and self.trainer.is_global_zero:

@@ -15,6 +15,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping, r
 
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.sample import Media
+from vl_lightning.errors import install_line
 from vl_lightning.families.family import Family
 from vl_lightning.families.qwen import fla_kernels
 from vl_lightning.families.qwen.backbone import QwenBackbone
@@ -95,7 +96,7 @@ class Qwen(Family):
 
     def notes(self) -> list[str]:
         if self.is_hybrid and find_spec("fla") is None:
-            return ["Without flash-linear-attention (the `fla` extra), the linear-attention layers use a slow loop."]
+            return [f"The linear-attention layers use a slow loop. For a fast one, run: {install_line('fla')}"]
         return []
 
 
