@@ -12,8 +12,11 @@ from torch import Tensor
 if TYPE_CHECKING:
     from vl_lightning.data.row import Turn
     from vl_lightning.data.sample import Sample
+    from vl_lightning.data.transcript import Transcript
 
 IGNORE = -100
+PASSING = "passing-"
+"""Begins the key of a picture that an episode was shown. Its features serve one step, and go into no cache."""
 
 Grid = tuple[int, int, int]
 """Patches in time (or tiles), height and width."""
@@ -106,6 +109,7 @@ class Exchange:
     """Of a multiple-choice question: each option's text, by its letter."""
     turns: tuple["Turn", ...] = ()
     """The chat before the answer, for rewards and judges. Its parts are texts, images and videos."""
+    tools: tuple[dict[str, Any], ...] = ()
 
 
 class Generated(NamedTuple):
@@ -119,6 +123,8 @@ class Generated(NamedTuple):
     """Of each id, and of the distribution that it came from. There are none for ids that were chosen greedily."""
     others: Sequence["Generated"] = ()
     """Further answers to the same row, where several were asked for."""
+    transcript: "Transcript | None" = None
+    """Of the agent's episode that it ends."""
 
 
 @dataclass

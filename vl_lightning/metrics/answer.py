@@ -11,6 +11,7 @@ from vl_lightning.metrics.parsing import Span
 
 if TYPE_CHECKING:
     from vl_lightning.data.row import Turn
+    from vl_lightning.data.transcript import Transcript
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Answer:
     ids: tuple[int, ...] = ()
     where: str = ""
     """The row's file and line."""
+    episode: "Transcript | None" = None
+    """Where it ends one that was played out."""
 
     def composed(self) -> "Answer":
         """A letter and its accent may be one character or two."""

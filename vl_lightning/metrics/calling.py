@@ -100,7 +100,7 @@ def run(gradings: Sequence[Grading]) -> None:
                 grading.retried.update(places if attempt else ())
                 if awaitable := _call(grading, places):
                     finishing = _finish(grading, places, awaitable, turns)
-                    pending[asyncio.run_coroutine_threadsafe(finishing, _loop(os.getpid()))] = grading, places
+                    pending[asyncio.run_coroutine_threadsafe(finishing, shared_loop(os.getpid()))] = grading, places
         _wait_for(pending)
 
 
@@ -152,7 +152,7 @@ def _wait_for(pending: dict[Future[None], tuple[Grading, list[int]]]) -> None:
         patience = max(grading.timeout or 0 for grading, _ in pending.values()) * 2 + 1
         done, _ = wait(pending, patience, FIRST_COMPLETED)
         if not done:  # An async function blocks the loop, so that its own time limit cannot fire.
-            _loop.cache_clear()
+            shared_loop.cache_clear()
             for future, (grading, places) in pending.items():
                 future.cancel()
                 grading.fail(places, _TimeIsUp())
@@ -164,7 +164,7 @@ def _wait_for(pending: dict[Future[None], tuple[Grading, list[int]]]) -> None:
 
 
 @lru_cache
-def _loop(process_id: int) -> asyncio.AbstractEventLoop:
+def shared_loop(process_id: int) -> asyncio.AbstractEventLoop:
     """One for the whole run, as a function may keep a client or a lock that is bound to it."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
