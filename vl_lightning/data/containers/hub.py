@@ -7,13 +7,14 @@ from huggingface_hub import constants
 
 from vl_lightning.data.containers.splits import choose_split
 from vl_lightning.data.containers.table import Table
-from vl_lightning.errors import UserError, require
+from vl_lightning.errors import UserError, require, require_extra
 from vl_lightning.files import digest
 from vl_lightning.hub import explain, is_busy, patiently
 from vl_lightning.options import Source
 
 
 def open_hub(source: Source, split: str, cache: Path) -> list[Table]:
+    require_extra("datasets", f"{source.path} is no file or folder here. To be loaded as a Hub dataset, it")
     import datasets
 
     from vl_lightning.data.containers.arrow import ArrowTable, write_arrow
