@@ -375,6 +375,12 @@ class VLDataModule(LightningDataModule):
             self.train_sampler.accumulation *= costs.packs_for_a_group(
                 longest, self.needs.copies, self.needs.to_sample("train"), self.prefix_cost, self.max_pack_tokens
             )
+            self.train_sampler.accumulation *= self._packs_for_items("train")
+
+    def _packs_for_items(self, split: str) -> int:
+        if self.needs.objective.takes != "matches":
+            return 1
+        return costs.packs_for_items(self.dataset(split).columns, self.max_pack_tokens)
 
     def teardown(self, stage: str) -> None:
         for loader in self._loaders.values():
@@ -426,7 +432,8 @@ class VLDataModule(LightningDataModule):
         if not by_steps:  # then no score depends on it
             size = math.ceil(size / trainer.world_size) * trainer.world_size
         padded = generates and not self.family.shares_prefixes
-        steps = evaluation_steps(splitter, size, trainer.global_rank, padded, len(self.needs.tuning.heads))
+        heads = len(self.needs.tuning.heads)
+        steps = evaluation_steps(splitter, size, trainer.global_rank, padded, heads, self._packs_for_items(split))
         packs = [pack for step in steps for pack in step]
         for pack in packs if first else []:
             pack[:] = [first + number for number in pack]

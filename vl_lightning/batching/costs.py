@@ -45,3 +45,15 @@ def packs_for_a_group(prompt: int, copies: int, to_sample: int, prefix_cost: flo
     """Over how many packs one prompt's samples may have to be spread."""
     further = (max_tokens - prompt - to_sample) // max(1, int(prompt * prefix_cost) + to_sample)
     return -(-copies // (1 + max(0, further)))
+
+
+def packs_for_items(columns: np.ndarray, max_tokens: int) -> int:
+    """Over how many packs one query and its documents may have to be spread."""
+    packs = 1
+    for block in in_blocks(columns):
+        rows = block[block["tokens"] + block["other_tokens"] > max_tokens]
+        # A pack is full when the longest item no longer fits.
+        by_tokens = -(-(rows["tokens"] + rows["other_tokens"]) // np.maximum(1, max_tokens - rows["longest"]))
+        by_count = -(-(1 + rows["others"]) // np.maximum(1, max_tokens // rows["longest"]))
+        packs = int(np.minimum(by_tokens, by_count).max(initial=packs))
+    return packs

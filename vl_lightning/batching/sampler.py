@@ -196,15 +196,20 @@ class GroupBatchSampler(Sampler[list[int]]):
                 self.accumulation += 1
 
 
-def evaluation_steps(splitter: Splitter, size: int, rank: int, padded: bool, heads: int = 0) -> list[list[PackRows]]:
-    """Every row once, `size` in a step, in as many packs on every rank. `padded`: for generating so."""
+def evaluation_steps(
+    splitter: Splitter, size: int, rank: int, padded: bool, heads: int = 0, spread: int = 1
+) -> list[list[PackRows]]:
+    """Every row once, `size` in a step, in as many packs on every rank.
+
+    `padded`: for generating so. A row may come to be `spread` over so many packs.
+    """
     world_size = splitter.world_size
     if padded:
         splitter = Splitter(splitter.columns, splitter.max_tokens, world_size, share_prefixes=False)
     steps = []
     for start in range(0, len(splitter.columns), size):
         rows = np.arange(start, min(start + size, len(splitter.columns)))
-        packs = splitter.split(rows, splitter.fewest_packs(rows, padded) * world_size)
+        packs = splitter.split(rows, splitter.fewest_packs(rows, padded) * spread * world_size)
         steps.append(list(_packs_of_rank(packs, splitter.totals(rows, heads), rank, world_size)))
     return steps
 

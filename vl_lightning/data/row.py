@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Takes = Literal["answers", "pairs", "prompts"]
-"""What an objective wants of a record: an answer to learn, a better and a worse one, or a question to sample for."""
+Takes = Literal["answers", "pairs", "prompts", "matches"]
+"""What an objective wants of a record: an answer to learn, a better and a worse one, a question to sample for, or a
+query with its documents."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -110,6 +111,9 @@ class Row:
     """The record's key that holds the last answer, unless a chat or a template gave it."""
     values: dict[str, float] = field(default_factory=dict)
     """Numbers that an objective's `variants` gives it, for its loss."""
+    is_query: bool = False
+    documents: tuple["Row", ...] = ()
+    """Of a query. Each has the value `positive`, 1 or 0."""
 
     def columns(self, names: Iterable[str]) -> dict[str, Any]:
         """Those of these keys that the record has a value for, whatever their case and spacing there."""

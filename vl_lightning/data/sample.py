@@ -51,6 +51,24 @@ class Media:
         return self.files or (MediaFile(self.content or self.origin),)
 
 
+@dataclass(frozen=True)
+class Item:
+    """A query or a document."""
+
+    key: int
+    """Equal keys mean equal tokens and pixels, and so one vector."""
+    name: str = field(compare=False)
+    """Its text, and the names of its files."""
+    is_query: bool = False
+    positives: tuple["Item", ...] = ()
+    negatives: tuple["Item", ...] = ()
+    """Of a query: those that its own row lists."""
+
+    @property
+    def documents(self) -> tuple["Item", ...]:
+        return self.positives + self.negatives
+
+
 @dataclass
 class Sample:
     """One sequence of tokens: a row of the data, a variant of one, or an episode."""
@@ -81,6 +99,8 @@ class Sample:
     values: dict[str, float] = field(default_factory=dict)
     token_values: dict[str, np.ndarray] = field(default_factory=dict)
     """(tokens,) each. A loss gets those of the labelled tokens. All samples of a step need the same names."""
+    item: Item | None = None
+    """Where it is embedded. A query's `others` are its documents, in their order."""
     for_teacher: "Sample | None" = None
     """The same labels, after the prompt and media that the objective's teacher is shown."""
 
@@ -113,7 +133,13 @@ class Sample:
 
     @property
     def modality(self) -> str:
-        return "video" if any(media.is_video for media in self.media) else "image" if self.media else "text"
+        return modality_of(self.media)
+
+
+def modality_of(media: Sequence[Media]) -> str:
+    if any(item.is_video for item in media):
+        return "video"
+    return "image" if media else "text"
 
 
 class SampleSource(Protocol):

@@ -13,7 +13,7 @@ from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.media.download import Download, download_if_changed
 from vl_lightning.data.media.identity import MediaFile, identify, remembering_in
 from vl_lightning.data.row import Image, Row, Video
-from vl_lightning.data.sample import Media, Sample, SampleSource
+from vl_lightning.data.sample import Media, Sample, SampleSource, modality_of
 from vl_lightning.data.urls import is_url
 from vl_lightning.errors import RowError
 from vl_lightning.files import file_stamp
@@ -108,7 +108,7 @@ class Scanner:
                 continue
             files = [file for item in sample.all_media for file in item.shown_files]
             chunk.rows[place] = self._columns(sample, files)
-            origins += [(number, key_of(file.digest)) for file in files]
+            origins += [(number, content) for content in _origins(sample, files)]
             chunk.stamps |= {file.path: file.stamp for file in files if file.path}
             chunk.downloads += {(number, _url_key(file.url), file.stamp, file.digest) for file in files if file.url}
             if sample.row:
@@ -160,7 +160,11 @@ class Scanner:
         shown = [*sample.media, *(item for other in sample.others for item in _new_media(sample, other))]
         taken = [(item.page, item.interval) for item in sample.all_media if item.page or item.interval]
         media_content = repr([key_of(file.digest) for file in files] + taken)
-        if sample.row:
+        about = sample.media
+        if sample.item:
+            question = _query_key(sample)
+            about = _matching_media(sample) or sample.all_media
+        elif sample.row:
             question = key_of(media_content + question_of(sample.row))
         else:
             question = key_of(media_content, ids[: sample.prompt_length])
@@ -168,11 +172,11 @@ class Scanner:
             len(ids),
             sample.label_count,
             sum(self.frontend.tokens(item.grid) for item in shown) * self.frontend.merge**2,
-            MODALITIES.index(sample.modality),
+            MODALITIES.index(modality_of(about)),
             sum(1 << place for place, name in enumerate(self.heads) if name in sample.targets),
             prefix_tokens,
             prefix_key,
-            key_of("".join(item.key for item in sample.media)) if sample.media else 0,
+            key_of("".join(item.key for item in about)) if about else 0,
             _content(sample, files),
             key_of(media_content),
             question,
@@ -180,7 +184,7 @@ class Scanner:
             sum(len(other.input_ids) for other in sample.others),
             len(sample.others),
             sum(other.label_count for other in sample.others),
-            sum(0 if _new_media(sample, other) else _in_common(ids, other.input_ids) for other in sample.others),
+            sum(_shared_tokens(sample, other) for other in sample.others),
             max([len(ids), *(len(other.input_ids) for other in sample.others)]),
             [key_of("", ids[:length]) >> 32 if length < plain_text else 0 for length in OPENINGS],
         )
@@ -206,6 +210,27 @@ def question_of(row: Row) -> str:
     return repr([part for turn in turns for part in turn.parts if not isinstance(part, (Image, Video))])
 
 
+def _matching_media(query: Sample) -> list[Media]:
+    positives = [other for other in query.others if other.values.get("positive")]
+    return [item for sample in (query, *positives) for item in sample.media]
+
+
+def _query_key(query: Sample) -> int:
+    assert query.row is not None
+    shown = [([file.digest for file in item.shown_files], item.page, item.interval) for item in query.media]
+    return key_of(repr(shown) + question_of(query.row))
+
+
+def _origins(sample: Sample, files: list[MediaFile]) -> list[int]:
+    """What ties the row to others. Negatives would tie all rows together; the rows of one query belong together."""
+    if not sample.item:
+        return [key_of(file.digest) for file in files]
+    contents = []
+    for item in _matching_media(sample):  # a page stands for itself, since a few documents may hold all the pages
+        contents += [key_of(file.digest + str(item.page or "")) for file in item.shown_files]
+    return contents if sample.media or not sample.all_media else [*contents, _query_key(sample)]
+
+
 def _content(sample: Sample, files: list[MediaFile]) -> int:
     """Stored runs hold a digest of these, so the recipe is fixed."""
     sizes = list({file.path: str(file.size) for file in files if file.path}.values())
@@ -221,6 +246,7 @@ def _content(sample: Sample, files: list[MediaFile]) -> int:
 
 def _sources(row: Row) -> list[str | bytes]:
     sources = _sources(row.rejected) if row.rejected else []
+    sources += [source for document in row.documents for source in _sources(document)]
     for part in row.media:
         sources += [frame.source for frame in part.source] if isinstance(part.source, tuple) else [part.source]
     return sources
@@ -243,6 +269,9 @@ def _new_media(first: Sample, other: Sample) -> list[Media]:
     return [item for item in other.media if all(item.key != known.key for known in first.media)]
 
 
-def _in_common(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    return int(np.append(first[:length] != second[:length], True).argmax())
+def _shared_tokens(first: Sample, other: Sample) -> int:
+    """A document may come to lie in another pack than its query."""
+    if other.item or _new_media(first, other):
+        return 0
+    length = min(len(first.input_ids), len(other.input_ids))
+    return int(np.append(first.input_ids[:length] != other.input_ids[:length], True).argmax())

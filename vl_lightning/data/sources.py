@@ -14,7 +14,9 @@ from vl_lightning.data.dataset import IndexedFile
 from vl_lightning.data.encoding import ChatSource, Encoder
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.data.index import load_index
+from vl_lightning.data.item_encoding import ItemEncoder
 from vl_lightning.data.layouts import RowReader, keys
+from vl_lightning.data.layouts.matches import MatchReader
 from vl_lightning.data.media.kinds import kind_of
 from vl_lightning.data.presets import is_preset, open_preset
 from vl_lightning.data.row import Row
@@ -121,7 +123,11 @@ class SourceOpener:
             "columns": encoder.objective.columns if encoder.objective else (),
         }
         for table in open_tables(source, _USES[split], self.cache):
-            reader = RowReader(source, table.folder, self.allow_urls, heads, predicting, self.knows_captions, **wanted)
+            where = (source, table.folder, self.allow_urls)
+            if isinstance(encoder, ItemEncoder):
+                reader: RowReader = MatchReader(*where, predicting)
+            else:
+                reader = RowReader(*where, heads, predicting, self.knows_captions, **wanted)
             sources.append(ChatSource(table, reader, encoder, predicting, settings, guard))
         return sources
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vl_lightning.metrics import Answer
 from vl_lightning.metrics.predictions import answer_to
+from vl_lightning.metrics.retrieval import Ranking, Search
 from vl_lightning.metrics.scorer import Marks
 from vl_lightning.objectives import Terms
 from vl_lightning.pack import Batch, Exchange, Generated
@@ -35,6 +36,9 @@ class RowScore:
     marks: Marks = field(default_factory=Marks)
     """Of its answer, by the run's metrics."""
     head_scores: dict[str, float] = field(default_factory=dict)
+    search: Search | None = None
+    """Of a query, until it has its ranking."""
+    ranking: Ranking | None = None
 
     @property
     def scored_answer(self) -> Answer | None:
@@ -49,6 +53,7 @@ class PackResult:
     def __init__(self, batch: Batch, terms: Terms, head_predictions: dict[str, list[Any]]) -> None:
         self.rows = batch.pack.rows
         self.answers = batch.answers
+        self.searches: list[Search | None] | None = batch.pack.extras.get("searches")
         self.head_predictions = head_predictions
         self.terms = {name: replace(term, sums=term.sums.detach()) for name, term in terms.items()}
 
@@ -65,9 +70,12 @@ class PackResult:
                 for (name, term), by_row in zip(self.terms.items(), sums, strict=True)
             }
             row = self.rows[numbers[0]]
+            if row.variant and not any(share.total or share.rows_or_tokens for share in shares.values()):
+                continue  # such as a document, whose query stands for the row
+            search = self.searches[numbers[0]] if self.searches else None
             answer = self.answers[place] if self.answers else None
             predictions = {name: values[numbers[0]] for name, values in self.head_predictions.items()}
-            scores.append(RowScore(row.number, shares, row.targets, predictions, answer, row.exchange))
+            scores.append(RowScore(row.number, shares, row.targets, predictions, answer, row.exchange, search=search))
         return scores
 
 

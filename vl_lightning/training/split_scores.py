@@ -13,6 +13,7 @@ from vl_lightning.data.holdout import linked_groups
 from vl_lightning.metrics import Scorer, intervals
 from vl_lightning.metrics.direction import is_of_one_part
 from vl_lightning.metrics.intervals import Interval, column
+from vl_lightning.metrics.retrieval import rankings
 from vl_lightning.training.row_scores import RowScore, means
 
 HeadScores = Callable[[dict[str, Any], dict[str, Any]], dict[str, float]]
@@ -66,6 +67,15 @@ def marked(rows: Sequence[RowScore], scorer: Scorer, head_scores: HeadScores, da
     ]
 
 
+def ranked(rows: list[RowScore]) -> list[RowScore]:
+    """The rows of all ranks. If they are queries, each is scored against the documents of all."""
+    searches = [row.search for row in rows if row.search]
+    if not searches:
+        return rows
+    pairs = zip(rows, rankings(searches), strict=True)
+    return [replace(row, search=None, ranking=found, head_scores=found.scores) for row, found in pairs]
+
+
 def split_scores(split: str, rows: Sequence[RowScore], scorer: Scorer, dataset: Dataset) -> SplitScores:
     """Of the marked rows of all ranks."""
     scores = SplitScores()
@@ -93,6 +103,8 @@ def row_values(row: RowScore) -> dict[str, float]:
 def scored_line(row: RowScore, groups: np.ndarray) -> dict[str, Any]:
     """What a marked row adds to its line of predictions. With it, two runs can be compared row by row."""
     line: dict[str, Any] = {"scores": row_values(row) | means([row]), "media_group": int(groups[row.number])}
+    if row.ranking:
+        line |= {"prediction": row.ranking.top.name, "rank": row.ranking.rank}
     marks = row.marks.by_metric
     details = {
         "weights": {name: count for name, (_, count) in _ratios(row).items() if count != 1 and name in line["scores"]},

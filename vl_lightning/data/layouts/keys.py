@@ -24,6 +24,7 @@ ALL = (
     *(key for group in GROUPS for key in group),
     *("texts", "input", "history", "answers", "tools", "objects", "detections", "vid", "chosen", "rejected"),
     *("hint", "pages", "sample_fps", "video_start", "video_end"),
+    *("positive", "negatives"),
 )
 # Other names for a row's media. They count where it has none of ours, and the value is a file.
 MEDIA_ALIAS = re.compile(

@@ -35,11 +35,11 @@ _SIZE = re.compile(r"(?:min|max|total)_pixels|resized_|nframes|(?:min|max)_frame
 _BOUND = re.compile(r"(?:^|_)(?:start|begin|end|stop)(?:_|$|time|frame)")
 _INTERVAL = re.compile(r"(?:^|_)(?:timestamps?|times?|ts|segment|clip|interval|range|window|span|bounds?)$")
 _TIME = re.compile(r"[\d:.,]+ ?m?s?")
-_PAGE = re.compile(r"page(?:_?(?:no|nr|num|number|idx|index|id|range)s?)?$")
+PAGE = re.compile(r"page(?:_?(?:no|nr|num|number|idx|index|id|range)s?)?$")
 _BOX_FORM = re.compile(r"b?box_(?:format|mode)$")
 _WEIGHT = re.compile(r"(?:loss|train|training|trainable|mask|masked)(?:_|$)")
 _ROW_WEIGHT = re.compile(r"(?:loss|sample)_(?:weight|scale)$")
-_NO = ("false", "0", "0.0", "-1", "-1.0", "no", "bad", "down", "undesirable", "rejected")
+NO = ("false", "0", "0.0", "-1", "-1.0", "no", "bad", "down", "undesirable", "rejected")
 
 
 @dataclass
@@ -82,7 +82,7 @@ class Leftovers:
         return any(text in _text(turn) for turn in self.row.turns)
 
     def _of_media(self, item: Unread, key: str) -> tuple[str, str] | None:
-        if _PAGE.match(key) and item.is_top and sum(isinstance(part, Page) for part in self.row.media) > 1:
+        if PAGE.match(key) and item.is_top and sum(isinstance(part, Page) for part in self.row.media) > 1:
             remedy = f"If it counts from 1, show only that page with {columns_line({'pages': item.name})}."
             return "unread page", f"{remedy} Or show them all with {ignore_line(item.name)}."
         kind = _media_kind(key, item.value, self.row, self.locator)
@@ -156,6 +156,14 @@ class Leftovers:
         return None
 
     def _of_pairs(self, item: Unread, key: str) -> tuple[str, str] | None:
+        if (
+            key in ("positive", "positive_messages")
+            and item.is_top
+            and self._answer is None
+            and self.takes == "answers"
+        ):
+            remedy = "To embed queries and documents, set model.objective to Contrastive."
+            return "unread document", f"{remedy} To learn it as text, add {columns_line({'answer': item.name})}."
         if key in pairs.VERDICTS and item.is_top and self.takes == "answers" and self._answer is None:
             answers = [names for stem, names in keys.series(self._top).items() if stem in pairs.NOUNS]
             if answers:
@@ -186,7 +194,7 @@ class Leftovers:
             learn = columns_line({"answer": name})
             return "unread answer", f"To reward it, set model.objective to GRPO. To learn it, add {learn}."
         verdict = str(item.value).strip().lower()
-        if _VERDICT.match(key) and verdict in _NO and verdict != self._answer.lower():
+        if _VERDICT.match(key) and verdict in NO and verdict != self._answer.lower():
             remedy = "Set model.objective to KTO, or data.on_error to skip to learn only the good rows."
             return "answer marked bad", f"{remedy} If it is no verdict on the answer, add {ignore}."
         is_rival = key in keys.ANSWER[:4] and self.takes == "answers" and self.row.answer_key
@@ -227,7 +235,7 @@ def _media_kind(key: str, value: Any, row: Row, locator: Locator) -> str | None:
     """Beside the row's own media, the name or address of their original is harmless."""
     named = _MEDIA.search(key)
     sources = [item.source for item in row.media]
-    for cell in _cells(value):
+    for cell in cells_in(value):
         if (kind := kind_of(cell)) and (not sources or _is_other_media(cell, sources, locator, bool(named))):
             return kind
     if named and not sources and value and not isinstance(value, bool):
@@ -250,13 +258,13 @@ def _is_other_media(cell: Any, sources: list[Any], locator: Locator, is_named: b
 def _path_to_media(name: str, value: Any) -> str:
     if not isinstance(value, dict) or value.keys() & {"bytes", "path", "url"}:
         return name
-    inner = next((key for key, item in value.items() if any(map(kind_of, _cells(item)))), None)
+    inner = next((key for key, item in value.items() if any(map(kind_of, cells_in(item)))), None)
     return name if inner is None else _path_to_media(f"{name}.{inner}", value[inner])
 
 
-def _cells(value: Any) -> Iterator[Any]:
+def cells_in(value: Any) -> Iterator[Any]:
     if isinstance(value, list) or isinstance(value, dict) and "bytes" not in value:
         for item in value if isinstance(value, list) else value.values():
-            yield from _cells(item)
+            yield from cells_in(item)
     else:
         yield value

@@ -51,6 +51,11 @@ def naming_remedy(record: Mapping[str, Any], spare: Iterable[str], wanted: Seque
     return remedy.strip()
 
 
+def is_about_the_row(key: str) -> bool:
+    """Such as an id, a source or a date."""
+    return keys.words(key).split("_")[-1] in _ABOUT_THE_ROW.split()
+
+
 def columns_line(columns: Mapping[str, str]) -> str:
     return f"`columns: {{{', '.join(f'{ours}: {_quoted(theirs)}' for ours, theirs in columns.items())}}}`"
 
@@ -76,7 +81,7 @@ def _cells(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
     """The values that could be text for the model, by their dotted names."""
     for key, value in record.items():
         name = f"{prefix}{key}"
-        if is_blank(value) or kind_of(value) or keys.words(str(key)).split("_")[-1] in _ABOUT_THE_ROW.split():
+        if is_blank(value) or kind_of(value) or is_about_the_row(str(key)):
             continue
         inner = dict(_cells(value, f"{name}.")) if isinstance(value, dict) and not prefix else {}
         if any(_by_name(inner, ours) for ours in _WORDS):

@@ -47,6 +47,13 @@ class Renamer:
 
     def __call__(self, record: Record, notes: list[str]) -> tuple[Watched, list[str]]:
         """Also returns the record's own keys that gave way to a column or template."""
+        known, overridden = self.renamed(record, notes)
+        if not _has_media(known):
+            _adopt_media(known)
+        return known, overridden
+
+    def renamed(self, record: Record, notes: list[str]) -> tuple[Watched, list[str]]:
+        """By the source's settings alone."""
         known = self._plainly_named(record)
         ours = self._columns(known, record, notes)
         named = Watched({**known, **{name: value for name, value in ours.items() if value is not None}})
@@ -65,8 +72,6 @@ class Renamer:
                     del known[rival]
         known |= {name: value for name, value in ours.items() if not is_blank(value)}
         known.read -= ours.keys() - named.read
-        if not _has_media(known):
-            _adopt_media(known)
         return known, overridden
 
     def _plainly_named(self, record: Record) -> Watched:
