@@ -8,6 +8,7 @@ import numpy as np
 from vl_lightning.batching.summary import problem_list
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.encoding import ChatSource, Encoder
+from vl_lightning.data.teacher_view import TaughtEncoder
 from vl_lightning.earlier_rows import EarlierRows
 from vl_lightning.errors import UserError, require
 from vl_lightning.model.attention import require_within_window
@@ -15,6 +16,7 @@ from vl_lightning.objectives import Objective
 from vl_lightning.options import Generation
 from vl_lightning.templates import Templates
 from vl_lightning.tuning.plan import Tuning
+from vl_lightning.tuning.teacher_plan import TeacherPlan
 
 
 @dataclass(frozen=True)
@@ -34,15 +36,20 @@ class DataNeeds:
     """Those that the weights were validated with, for sources that set none."""
     earlier: EarlierRows
     objective: Objective
+    teacher: TeacherPlan | None = None
 
     def encoder(self, tuning: Tuning) -> Encoder:
         """`tuning` has the pixel limits to use."""
-        wanted = (self.token_loss, self.objective, self.generation.thinking)
-        frontend = tuning.spec.frontend
-        return Encoder(tuning.processor(), frontend, tuning.heads, *wanted, preprocessing=tuning.preprocessing)
+        thinking = self.generation.thinking
+        arguments = (tuning.processor(), tuning.spec.frontend, tuning.heads, self.token_loss, self.objective, thinking)
+        if self.teacher is None:
+            return Encoder(*arguments, preprocessing=tuning.preprocessing)
+        view = self.teacher.view(tuning, self.objective.takes, thinking)
+        return TaughtEncoder(view, *arguments, preprocessing=tuning.preprocessing)
 
     def advice(self, train: Dataset, rows_in_step: int) -> list[str]:
-        return self.objective.review(train.notes, rows_in_step)
+        of_teacher = [self.teacher.introduction(train.sample(0), train.where(0))] if self.teacher else []
+        return of_teacher + self.objective.review(train.notes, rows_in_step)
 
     def to_sample(self, split: str) -> int:
         """The tokens that rolling out may add to a row."""
@@ -75,7 +82,7 @@ class DataNeeds:
     @property
     def reads_records(self) -> bool:
         """Whether the objective needs more of a row than its tokens."""
-        return self.objective.takes != "answers" or bool(self.objective.columns)
+        return self.objective.takes != "answers" or bool(self.objective.columns or self.teacher)
 
     def require_usable(self, split: str, dataset: Dataset, skips_bad_rows: bool, is_augmented: bool) -> None:
         skips = skips_bad_rows or self.earlier.skips(dataset)

@@ -25,7 +25,7 @@ from vl_lightning.heads.base import Head
 from vl_lightning.heads.runner import describe_heads, make_heads
 from vl_lightning.metrics import Scorer
 from vl_lightning.model.network import Network, Outputs
-from vl_lightning.objectives import SFT, Objective, Term, Terms
+from vl_lightning.objectives import SFT, Objective, Teacher, Term, Terms
 from vl_lightning.options import (
     PARTS,
     Generation,
@@ -39,6 +39,7 @@ from vl_lightning.options import (
 )
 from vl_lightning.pack import Batch, upload
 from vl_lightning.run_folder import RunFolder
+from vl_lightning.strategies.frozen import FrozenModel
 from vl_lightning.strategies.placement import Placement, placement_of
 from vl_lightning.training.arguments import stored_arguments, subclass_arguments
 from vl_lightning.training.building import Builder
@@ -58,6 +59,7 @@ from vl_lightning.tuning.optim import make_optimizer, optimizer_class
 from vl_lightning.tuning.plan import Tuning
 from vl_lightning.tuning.schedule import FollowsSchedule
 from vl_lightning.tuning.spec import ModelSpec
+from vl_lightning.tuning.teacher_plan import TeacherPlan
 
 
 class VLModule(LightningModule):
@@ -85,7 +87,8 @@ class VLModule(LightningModule):
         trust_heads: Import the head classes that the adapter in `name_or_path` names.
         config_overrides: Values to change in the model's config, such as {text_config: {num_hidden_layers: 4}}.
         random_weights: Build the model from its config alone, to try out a cluster.
-        objective: What to minimise: SFT, DPO, KTO, GRPO or your own, as {class_path, init_args}. Null: SFT.
+        objective: What to minimise: SFT, DPO, KTO, GRPO, Distill, Contrastive or your own,
+            Null: SFT.
         predictions_path: Where `predict` and `test` write their predictions. Null: in the run's folder.
         compile: Compile the blocks, one at a time. auto: on a GPU, for a run that is long enough to gain.
         revision: The branch, tag or commit of a Hub id. Null: the newest, or on a resume the run's own.
@@ -196,6 +199,19 @@ class VLModule(LightningModule):
         return tuning
 
     @cached_property
+    def _teacher_plan(self) -> TeacherPlan | None:
+        teacher = self.settings.objective.teacher
+        if not isinstance(teacher, Teacher):
+            return None
+        base = teacher.base and find_model(teacher.base)
+        return TeacherPlan(teacher, find_model(teacher.path), base, self.tuning, self._trust_heads)
+
+    @property
+    def teacher(self) -> FrozenModel | None:
+        """Once it is loaded."""
+        return self._builder.teacher
+
+    @cached_property
     def trained(self) -> Trained:
         return Trained(self, self.spec)
 
@@ -223,8 +239,9 @@ class VLModule(LightningModule):
         """Of the last validation or test."""
         return self.tally.scores
 
-    def data_needs(self, is_fit: bool) -> DataNeeds:
-        return data_needs(self.settings, self.tuning, self.trained, is_fit, self._run_so_far())
+    def data_needs(self, is_fit: bool, is_predicting: bool = False) -> DataNeeds:
+        teacher = None if is_predicting else self._teacher_plan
+        return data_needs(self.settings, self.tuning, teacher, self.trained, is_fit, self._run_so_far())
 
     def _run_so_far(self) -> Path | bool:
         """The checkpoint that is about to load, or whether this Trainer has trained this module already."""
@@ -262,7 +279,7 @@ class VLModule(LightningModule):
         self.coming_checkpoint = coming_checkpoint(trainer)
         if not (self._base and trainer.state.fn == "fit"):  # one may train on from another base, by naming it
             self.spec.require_trained_base()
-        data.serve(self.data_needs(is_fit=trainer.state.fn == "fit"))
+        data.serve(self.data_needs(trainer.state.fn == "fit", trainer.state.fn == "predict"))
         self._stage = Stage(trainer, self.settings, data, self.trained, self._run_so_far())
         self.tally = self._stage.tally
         if trainer.state.fn == "fit":
@@ -279,7 +296,7 @@ class VLModule(LightningModule):
         self.stage.begin(self._arguments)
 
     def configure_model(self) -> None:
-        self._builder.provide(self, self.data.needs.tuning, self.trained, self.settings, self.stage.goes_on)
+        self._builder.provide(self, self.data.needs, self.trained, self.settings, self.stage.goes_on)
         if self._waiting_weights:
             self.load_state_dict(self._waiting_weights)
 
@@ -319,7 +336,7 @@ class VLModule(LightningModule):
 
     def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
         self._step.prepare(batch)
-        of_heads = self._step.outputs(batch.pack).head_predictions if self.tuning.heads else {}
+        of_heads = self._step.outputs(batch).head_predictions if self.tuning.heads else {}
         return pack_lines(batch, of_heads, self.data.dataset("predict"))
 
     def terms(self, batch: Batch, outputs: Outputs) -> Terms:
@@ -359,7 +376,7 @@ class VLModule(LightningModule):
 
     def _scored(self, batch: Batch) -> Terms:
         """The tally is given the terms, for the log."""
-        outputs = self._step.outputs(batch.pack, with_hidden=self._has_own_terms)
+        outputs = self._step.outputs(batch, with_hidden=self._has_own_terms)
         terms = self.terms(batch, outputs)
         self.tally.packs.append(PackResult(batch, terms, outputs.head_predictions))
         return terms

@@ -12,7 +12,7 @@ from vl_lightning.batching.packing import Packer
 from vl_lightning.batching.sampler import Splitter
 from vl_lightning.data.sample import Sample
 from vl_lightning.data.scanning import COLUMNS, key_of
-from vl_lightning.pack import Pack, moved, upload
+from vl_lightning.pack import IGNORE, Pack, moved, upload
 
 Placed = tuple[Pack, list[int]]
 """A pack, and for each `place` in it the sample's place among all."""
@@ -37,10 +37,23 @@ class Repacker:
             self._loaded.setdefault(item.key, (of_item, False))
         self._loaded |= {item.key: (item.features, True) for item in pack.media if item.features is not None}
 
+    def take_features(self, other: "Repacker") -> None:
+        self._loaded |= {key: loaded for key, loaded in other._loaded.items() if loaded[1]}
+
+    def give_features(self, pack: Pack) -> None:
+        """In place of its patches, if all of them are known."""
+        known = [self._loaded.get(item.key) for item in pack.media]
+        features = [loaded[0] for loaded in known if loaded and loaded[1]]
+        if len(features) == len(pack.media):
+            pack.pixels = None
+            for item, of_item in zip(pack.media, features, strict=True):
+                item.features = of_item
+
     def pack(self, samples: Sequence[Sample]) -> Pack:
         for item in (item for sample in samples for item in sample.media):
-            if item.key not in self._loaded:  # an episode was shown it
-                self._loaded[item.key] = upload(item.load(), self.device), False
+            if item.key not in self._loaded:  # only a teacher or an episode was shown it
+                values, are_features = item.loaded or (item.load(), False)
+                self._loaded[item.key] = upload(values, self.device), are_features
         return moved(self.packer.pack(samples, self._loaded), self.device)
 
     def to_score(self, samples: Sequence[Sample], least: int = 0, most: int | None = None) -> list[Placed]:
@@ -50,6 +63,18 @@ class Repacker:
         columns["prefix_tokens"] = [sample.prompt_length for sample in samples]
         columns["prefix_key"] = [sample.number + 1 for sample in samples]
         return self._split(samples, columns, least, most)
+
+    def to_read(self, samples: Sequence[Sample]) -> list[Placed]:
+        """As few packs as fit. Samples that are the same through their prompt's last picture share that."""
+        columns = np.zeros(len(samples), COLUMNS)
+        for place, sample in enumerate(samples):
+            first_label = int((sample.labels != IGNORE).argmax()) or len(sample.labels)
+            spans = [span for span in self.packer.frontend.media_spans(sample) if span[2] <= first_label]
+            shared = spans[-1][2] if spans else sample.prompt_length
+            columns["tokens"][place] = len(sample.input_ids)
+            columns["prefix_tokens"][place] = shared
+            columns["prefix_key"][place] = key_of(repr([span[0].key for span in spans]), sample.input_ids[:shared])
+        return self._split(samples, columns, 0, None)
 
     def to_answer(self, prompts: Sequence[Sample], copies: int, longest: int) -> list[Placed]:
         """Each pack has room for what will be drawn. Prompts about the same media stay together."""

@@ -1,9 +1,11 @@
 """What a run minimises."""
 
 from vl_lightning.objectives.base import Objective, Policy, Scored, Term, Terms
+from vl_lightning.objectives.distill import Distill
 from vl_lightning.objectives.grpo import GRPO
 from vl_lightning.objectives.kto import KTO
 from vl_lightning.objectives.preference import DPO
 from vl_lightning.objectives.supervised import SFT
+from vl_lightning.objectives.teacher import Teacher
 
-__all__ = ["DPO", "GRPO", "KTO", "SFT", "Objective", "Policy", "Scored", "Term", "Terms"]
+__all__ = ["DPO", "GRPO", "KTO", "SFT", "Distill", "Objective", "Policy", "Scored", "Teacher", "Term", "Terms"]

@@ -9,6 +9,8 @@ from torch import Tensor
 from vl_lightning.configured import Configured
 from vl_lightning.data.row import Row, Takes
 from vl_lightning.data.sample import Sample
+from vl_lightning.model.log_probs import Logits
+from vl_lightning.objectives.teacher import Teacher
 from vl_lightning.pack import Batch, Pack, StepTotals
 from vl_lightning.rollouts import Rollouts
 
@@ -48,6 +50,8 @@ class Scored:
     """(labels, hidden): the final states that the labels are predicted from."""
     vectors: Tensor
     """(rows, hidden): the final state of each row's last token."""
+    of_logits: Tensor
+    """(labels,): what `Objective.of_logits` has made of each label's logits. Empty without one, and in `prepare`."""
 
     def by_row(self, values: Tensor) -> Tensor:
         """(labels,) -> (rows,): the sum over each row's labels."""
@@ -61,7 +65,7 @@ class Scored:
 class Policy(Protocol):
     """Scores without gradient, for `Objective.prepare`. All ranks must make the same calls.
 
-    The `reference` is the weights that the run started from.
+    The `reference` is the objective's teacher, or without one the weights that the run started from.
     """
 
     is_training: bool
@@ -76,6 +80,9 @@ class Policy(Protocol):
 
     def log_probs(self, batches: Sequence[Batch], reference: bool = False) -> list[Tensor]:
         """(labels,) for each batch."""
+
+    def logits(self, batches: Sequence[Batch], reference: bool = False) -> list[Logits]:
+        """For each batch. `logits[chunk]` computes those of a chunk of its labels, also later in the step."""
 
     def log_probs_of(self, samples: Sequence[Sample], reference: bool = False) -> list[Tensor]:
         """(labels,) for each of these samples, which need not be the step's own but show its media."""
@@ -94,12 +101,20 @@ class Objective(Configured):
     """The keys of a record that it reads itself. They count as used, and each sample has them."""
     uses_reference = False
     """Whether `prepare` scores with the weights that the run started from."""
+    teacher: Teacher | None = None
+    """Another model, which is the reference in their place."""
+    places: Sequence[str] = ()
+    """The arguments that only say where something lies. A resume may change them."""
     rollouts: Rollouts | None = None
     """Makes its samples from prompts. None: they are the data's own."""
 
     @property
     def prepares(self) -> bool:
         return type(self).prepare is not Objective.prepare
+
+    @property
+    def reads_logits(self) -> bool:
+        return type(self).of_logits is not Objective.of_logits
 
     @property
     def uses_dropout(self) -> bool:
@@ -120,6 +135,13 @@ class Objective(Configured):
 
     def prepare(self, batches: list[Batch], policy: Policy) -> None:
         """Looks at this rank's packs of a step before the first runs, and may add to their `extras`."""
+
+    def of_logits(self, logits: Tensor, chunk: slice, pack: Pack) -> Tensor:
+        """(chunk, vocabulary) in fp32 -> (chunk,), for this chunk of the pack's labels. `loss` gets them all.
+
+        Each value must follow from its own label's logits, and from nothing else that trains.
+        """
+        raise NotImplementedError
 
     def loss(self, scored: Scored, step: StepTotals) -> Terms:
         """A pack may have no rows."""

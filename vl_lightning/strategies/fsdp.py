@@ -127,6 +127,9 @@ class _FSDPPlacement(Placement):
         tensor = self._shards.get(tensor, tensor).detach()
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
+    def take(self, tensor: Tensor) -> Tensor:
+        return self.gather(self._shards.pop(tensor, tensor))
+
     def scatter(self, tensor: Tensor, value: Tensor) -> None:
         tensor.detach().copy_(self._like(tensor, value))
 

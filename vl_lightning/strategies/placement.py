@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, Strategy
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -26,6 +28,11 @@ class Placement:
 
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
+
+    @property
+    def share_device(self) -> torch.device:
+        """Where sharded weights rest."""
+        return self.strategy.root_device
 
     def load(self, spec: ModelSpec, dtype: torch.dtype, quantization: str | None) -> PreTrainedModel:
         return load_base(spec, dtype, self.strategy.root_device, quantization)
@@ -48,6 +55,14 @@ class Placement:
     def gather(self, tensor: Tensor) -> Tensor:
         """The whole tensor at its highest precision. All ranks must call this together, as with all below."""
         return tensor.detach()
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """As the model computes with it. Unlike `gather`, this can be called within a step."""
+        return self.gather(tensor)
+
+    def take(self, tensor: Tensor) -> Tensor:
+        """Gathers a tensor of a model that was loaded and will not be placed."""
+        return self.gather(tensor)
 
     def scatter(self, tensor: Tensor, value: Tensor) -> None:
         tensor.detach().copy_(value)
@@ -92,6 +107,26 @@ class Placement:
         plugin = self.strategy.precision_plugin
         if state := plugin.state_dict():
             plugin.load_state_dict(state | {"scale": scale, "_growth_tracker": good_steps % state["growth_interval"]})
+
+
+def flat_share(whole: Tensor, strategy: Strategy) -> Tensor:
+    """This rank's, as ZeRO divides a tensor."""
+    ranks = getattr(strategy, "world_size", 1)
+    return F.pad(whole.flatten(), (0, -whole.numel() % ranks)).chunk(ranks)[strategy.global_rank]
+
+
+@dataclass
+class Shard:
+    share: Tensor
+    """A `flat_share`."""
+    shape: torch.Size
+    device: torch.device
+    group: dist.ProcessGroup | None = None
+
+    def gathered(self) -> Tensor:
+        flat = self.share.new_empty(dist.get_world_size(self.group) * len(self.share), device=self.device)
+        dist.all_gather_into_tensor(flat, self.share.to(self.device), self.group)
+        return flat[: self.shape.numel()].view(self.shape)
 
 
 def placement_of(strategy: Strategy) -> Placement:

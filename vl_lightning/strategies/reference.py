@@ -1,14 +1,17 @@
-"""The weights that a run started from. Only what trains is held twice, and of that only this rank's share."""
+"""Other weights that score a run's samples: those that it started from, or a teacher's."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from vl_lightning.strategies.frozen import FrozenModel
 from vl_lightning.strategies.placement import Placement
 
 
-class Reference:
+class StartingWeights:
+    """Only what trains is held twice, and of that only this rank's share."""
+
     def __init__(self, parameters: Iterable[Tensor], placement: Placement) -> None:
         self._shares = {parameter: placement.share(parameter).clone() for parameter in parameters}
 
@@ -21,3 +24,6 @@ class Reference:
                 self._shares[parameter] = present.clone()
             present.copy_(other)
         torch.clear_autocast_cache()
+
+
+Reference = StartingWeights | FrozenModel

@@ -8,7 +8,6 @@ from typing import Any
 
 import deepspeed
 import torch
-import torch.nn.functional as F
 from deepspeed import utils as zero_utils
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -16,7 +15,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from vl_lightning.errors import require
 from vl_lightning.model.network import Network
-from vl_lightning.strategies.placement import Placement
+from vl_lightning.strategies.placement import Placement, Shard, flat_share
 from vl_lightning.tuning.spec import ModelSpec
 
 _MASTER_LINKS = ("_z3_optimizer", "_hp_mapping")  # from a parameter to its fp32 master, in stage 3 and below
@@ -74,11 +73,18 @@ class ZeroPlacement(Placement):
     def share(self, tensor: Any) -> Tensor:
         if not self.shards_weights:
             return tensor.detach()
-        return tensor.ds_tensor.detach() if hasattr(tensor, "ds_tensor") else self._own_part(tensor.detach())
+        return tensor.ds_tensor.detach() if hasattr(tensor, "ds_tensor") else flat_share(tensor.detach(), self.strategy)
 
-    def _own_part(self, whole: Tensor) -> Tensor:
-        ranks = self.strategy.world_size
-        return F.pad(whole.flatten(), (0, -whole.numel() % ranks)).chunk(ranks)[self.strategy.global_rank]
+    @property
+    def share_device(self) -> torch.device:
+        offload = self.strategy.config["zero_optimization"].get("offload_param") or {}
+        return self.strategy.root_device if offload.get("device", "none") == "none" else torch.device("cpu")
+
+    def whole(self, tensor: Any) -> Tensor:
+        """From the shares, which leaves DeepSpeed's record of what is gathered alone."""
+        if not hasattr(tensor, "ds_tensor"):
+            return tensor.detach()
+        return Shard(self.share(tensor), tensor.ds_shape, self.strategy.root_device, tensor.ds_process_group).gathered()
 
     def release_gathered(self) -> None:
         if self.shards_weights:
@@ -138,7 +144,7 @@ class ZeroPlacement(Placement):
             parameter.set_full_hp_param(value, key)
             return
         # DeepSpeed's own setter fails on sizes that the ranks do not divide.
-        self._optimizer.set_local_hp_param(self._own_part(value), parameter, key)
+        self._optimizer.set_local_hp_param(flat_share(value, self.strategy), parameter, key)
 
     def norm_before_step(self, parameters: Iterable[nn.Parameter]) -> None:
         return None

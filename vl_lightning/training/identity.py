@@ -20,11 +20,16 @@ from vl_lightning.tuning.adapter import Adapter, Description
 def run_identity(trainer: Trainer, settings: Settings, data: VLDataModule, steps_per_epoch: int) -> dict[str, Any]:
     """What must stay the same for a run to resume. The keys are part of the checkpoint's format."""
     tuning = data.needs.tuning
+    objective = described(settings.objective, "model.objective")
+    for name in settings.objective.places:
+        objective["init_args"].pop(name, None)
     of_training = {
-        "model.objective": described(settings.objective, "model.objective"),
+        "model.objective": objective,
         "model.optimizer.name": settings.optimizer.name,
         "steps in an epoch": steps_per_epoch,
     }
+    if data.needs.teacher:
+        of_training["the teacher's weights (model.objective.teacher)"] = data.needs.teacher.identity()
     if tuning.spec.random_weights:  # ZeRO-3 builds the model sharded, and so draws other weights
         is_zero_3 = getattr(trainer.strategy, "zero_stage_3", False)
         of_training["the random base (drawn anew under ZeRO-3; see trainer.strategy)"] = is_zero_3

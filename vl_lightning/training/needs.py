@@ -12,6 +12,7 @@ from vl_lightning.training.settings import Settings
 from vl_lightning.training.trained import Trained
 from vl_lightning.tuning.adapter import Description, description_in
 from vl_lightning.tuning.plan import Tuning
+from vl_lightning.tuning.teacher_plan import TeacherPlan
 
 
 def checkpoint_description(folder: Path) -> Description:
@@ -19,7 +20,9 @@ def checkpoint_description(folder: Path) -> Description:
     return description_in(folder)
 
 
-def data_needs(settings: Settings, tuning: Tuning, trained: Trained, is_fit: bool, so_far: Path | bool) -> DataNeeds:
+def data_needs(
+    settings: Settings, tuning: Tuning, teacher: TeacherPlan | None, trained: Trained, is_fit: bool, so_far: Path | bool
+) -> DataNeeds:
     """`so_far` is the checkpoint that is about to load, or whether a fit goes on from the weights as they are."""
     learned = trained.description
     weights = trained.origin
@@ -47,4 +50,5 @@ def data_needs(settings: Settings, tuning: Tuning, trained: Trained, is_fit: boo
         Templates() if is_fit else Templates.common_to(learned.templates),
         earlier,
         settings.objective,
+        teacher,
     )

@@ -1,5 +1,7 @@
 """What is settled once the weights are loaded: a subclass's own tensors, recomputation and compiling."""
 
+from typing import cast
+
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
@@ -11,6 +13,8 @@ from vl_lightning.files import digest
 from vl_lightning.model import memory
 from vl_lightning.model.fusion import Fusion
 from vl_lightning.model.network import Network
+from vl_lightning.model.tower import Tower
+from vl_lightning.strategies.frozen import FrozenModel
 from vl_lightning.strategies.placement import Placement, from_every_rank, placement_of
 from vl_lightning.training.estimate import heaviest_pack, update_bytes
 from vl_lightning.training.precision import base_dtype
@@ -41,12 +45,32 @@ def load_subclass_tensors(module: LightningModule, trained: Trained, spec: Model
 def open_feature_cache(trainer: Trainer, network: Network, data: VLDataModule, stage: str) -> None:
     """Its key stands for the weights and the arithmetic that make the features."""
     splits = [split for split in data.splits(stage) if data.caches_features(split)]
-    if not splits or not network.tower.is_frozen:
-        return
+    teacher = cast(FrozenModel | None, trainer.lightning_module.teacher) if data.needs.teacher else None
     placement = placement_of(trainer.strategy)
     arithmetic = (trainer.precision, trainer.strategy.root_device.type, torch.__version__)
-    key = digest(network.tower.fingerprint(placement.gather), arithmetic, placement.autocasts)
-    data.feature_caches = dict.fromkeys(splits, FeatureCache(data.cache, key, int(data.feature_cache_gb * 1e9)))
+
+    def caches(fingerprint: str) -> dict[str, FeatureCache]:
+        key = digest(fingerprint, arithmetic, placement.autocasts)
+        return dict.fromkeys(splits, FeatureCache(data.cache, key, int(data.feature_cache_gb * 1e9)))
+
+    of_student = None
+    if network.tower.is_frozen and (splits or teacher):
+        of_student = network.tower.fingerprint(placement.gather)
+        data.feature_caches = caches(of_student)
+    if teacher:
+        of_teacher = _teachers_features(teacher, network.tower, of_student)
+        teacher.shares_features = of_teacher == of_student
+        data.teacher_caches = data.feature_caches if teacher.shares_features else caches(of_teacher)
+
+
+def _teachers_features(teacher: FrozenModel, student: Tower, of_student: str | None) -> str:
+    """Their fingerprint. Where the student keeps its mergers' inputs, a teacher with the same tower does so too."""
+    tower = teacher.network.tower
+    tower.mergers_train = student.is_frozen and student.mergers_train
+    if tower.mergers_train and (fingerprint := tower.fingerprint(teacher.whole)) == of_student:
+        return fingerprint
+    tower.mergers_train = False
+    return tower.fingerprint(teacher.whole)
 
 
 def set_up_blocks(trainer: Trainer, network: Network, settings: Settings, data: VLDataModule) -> None:

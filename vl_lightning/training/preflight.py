@@ -41,6 +41,8 @@ def check_setup(trainer: Trainer, settings: Settings, data: VLDataModule) -> Non
     targets = tuning.targets
     if not spec.random_weights:
         spec.weight_files()
+    if teacher := data.needs.teacher:
+        teacher.identity()  # reads its files and finds its adapter's layers, which ZeRO-3 would do sharded later
     require(
         not (tuning.is_quantized and placement.shards_optimizer),
         "Quantized weights cannot be used with ZeRO or FSDP. Use trainer.strategy ddp, or remove model.quantization.",

@@ -9,7 +9,7 @@ from vl_lightning.model.network import Network
 from vl_lightning.options import LoRA
 from vl_lightning.run_folder import RunFolder
 from vl_lightning.strategies.placement import Placement
-from vl_lightning.strategies.reference import Reference
+from vl_lightning.strategies.reference import StartingWeights
 from vl_lightning.tuning.adapter import Adapter, weights_hash
 from vl_lightning.tuning.assembly import load_start
 from vl_lightning.tuning.loading import load_base
@@ -17,8 +17,8 @@ from vl_lightning.tuning.plan import Tuning
 from vl_lightning.tuning.spec import ModelSpec
 
 
-def present_reference(network: Network, placement: Placement) -> Reference:
-    return Reference((parameter for parameter in network.parameters() if parameter.requires_grad), placement)
+def present_reference(network: Network, placement: Placement) -> StartingWeights:
+    return StartingWeights((parameter for parameter in network.parameters() if parameter.requires_grad), placement)
 
 
 def starting_adapter(spec: ModelSpec) -> Path | None:
@@ -40,7 +40,7 @@ def starting_adapter(spec: ModelSpec) -> Path | None:
     )
 
 
-def reference_of_run(network: Network, tuning: Tuning, placement: Placement) -> Reference:
+def reference_of_run(network: Network, tuning: Tuning, placement: Placement) -> StartingWeights:
     """`network` must be as it is before its adapter is loaded."""
     spec = tuning.spec
     start = starting_adapter(spec)
@@ -53,7 +53,7 @@ def reference_of_run(network: Network, tuning: Tuning, placement: Placement) -> 
     return present_reference(network, placement)
 
 
-def _of_whole_model(network: Network, spec: ModelSpec, placement: Placement) -> Reference:
+def _of_whole_model(network: Network, spec: ModelSpec, placement: Placement) -> StartingWeights:
     advice = "Give one of its run's checkpoints."
     require(not placement.shards_weights, f"The reference of the whole model {spec.name} cannot be sharded. {advice}")
     parent = spec.inherited.parent
@@ -65,7 +65,7 @@ def _of_whole_model(network: Network, spec: ModelSpec, placement: Placement) -> 
     parameters = {name.replace(".base_layer", ""): item for name, item in network.model.named_parameters()}
     changed = {parameter: values[name] for name, parameter in parameters.items() if name in values}
     require(all(value.shape == item.shape for item, value in changed.items()), f"{spec.name} has more tokens. {advice}")
-    reference = Reference(changed, placement)
+    reference = StartingWeights(changed, placement)
     for parameter, value in changed.items():
         placement.scatter(parameter, value)
     reference.swap(placement)

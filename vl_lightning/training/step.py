@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from vl_lightning.batching.pace import run_seed
+from vl_lightning.batching.packing import Packer
 from vl_lightning.batching.repacking import Repacker
 from vl_lightning.data.sample import Sample
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.files import seed_of
+from vl_lightning.model.log_probs import Reader
 from vl_lightning.model.network import Network, Outputs
 from vl_lightning.model.sampling import Request
 from vl_lightning.objectives import Term, Terms
@@ -22,13 +24,15 @@ from vl_lightning.pack import Batch, Generated, Pack, StepTotals, upload
 from vl_lightning.rollouts import Episode, Rollouts, Weights
 from vl_lightning.rollouts.local import LocalEngine
 from vl_lightning.rollouts.playing import Moment
+from vl_lightning.strategies.frozen import FrozenModel
 from vl_lightning.strategies.placement import Placement, from_every_rank
-from vl_lightning.strategies.reference import Reference
+from vl_lightning.strategies.reference import Reference, StartingWeights
 from vl_lightning.training.gallery import write_samples
 from vl_lightning.training.output import Output
 from vl_lightning.training.policy import StepPolicy, scored
 from vl_lightning.training.settings import Settings
 from vl_lightning.training.tally import Tally
+from vl_lightning.training.teaching import Teaching
 
 _STEPS_BETWEEN_SAMPLES = 25
 
@@ -63,16 +67,11 @@ class Step:
             self.network.train(was_training)
             torch.clear_autocast_cache()  # its copies of the weights have no gradient
 
-    def outputs(self, pack: Pack, with_hidden: bool = False, keep: bool = False) -> Outputs:
-        rollouts = self.settings.objective.rollouts
-        return self.network(
-            pack=pack,
-            cache=self.data.feature_caches.get(self.split),
-            predict=not self._is_training,
-            temperature=rollouts.temperature if rollouts else 1.0,
-            keep=keep,
-            with_hidden=with_hidden,
-        )
+    def outputs(self, batch: Batch, with_hidden: bool = False) -> Outputs:
+        objective = self.settings.objective
+        has_loss = self.split != "predict" and batch.rewards is None
+        reader = partial(objective.of_logits, pack=batch.pack) if has_loss and objective.reads_logits else None
+        return self._pass(batch.pack, with_hidden=with_hidden, reader=reader)
 
     def objective_terms(self, batch: Batch, outputs: Outputs) -> Terms:
         if batch.rewards is None:
@@ -91,7 +90,23 @@ class Step:
     @property
     def _keeps_features(self) -> bool:
         """They serve the later passes too, unless those need a gradient, or other weights, in the tower."""
-        return self.network.tower.is_frozen or not (self._is_training or self.reference)
+        return self.network.tower.is_frozen or not (self._is_training or isinstance(self.reference, StartingWeights))
+
+    @property
+    def _temperature(self) -> float:
+        rollouts = self.settings.objective.rollouts
+        return rollouts.temperature if rollouts else 1.0
+
+    def _pass(self, pack: Pack, keep: bool = False, with_hidden: bool = False, reader: Reader | None = None) -> Outputs:
+        return self.network(
+            pack=pack,
+            cache=self.data.feature_caches.get(self.split),
+            predict=not self._is_training,
+            temperature=self._temperature,
+            keep=keep,
+            with_hidden=with_hidden,
+            reader=reader,
+        )
 
     @cached_property
     def _repacker(self) -> Repacker:
@@ -113,18 +128,29 @@ class Step:
             self._repacker.take_media(batch.pack)
         if objective.rollouts and not self._is_training:
             self._judge(objective.rollouts, batches)
-            return
-        if objective.rollouts:
+            if objective.rollouts.rewards.each:  # they score it, in place of the loss
+                return
+        elif objective.rollouts:
             self._roll_out(objective.rollouts, batches)
         rows = len(self.data.dataset(self.split))
         rows_change = self._is_training and self.data.transform is not None
-        models = (self._look, self._repacker, self.reference, self.placement)
+        reference = self._teaching(self.reference) if isinstance(self.reference, FrozenModel) else self.reference
+        models = (self.network, self._look, self._repacker, reference, self.placement)
         policy = StepPolicy(self._is_training, self.state, rows, rows_change, self.tally.figures, *models)
         objective.prepare(batches, policy)
 
+    def _teaching(self, teacher: FrozenModel) -> Teaching:
+        data = self.data
+        assert data.needs.teacher is not None
+        spec = data.needs.teacher.spec
+        shares_prefixes = data.share_prefixes and spec.family.shares_prefixes
+        packer = Packer(spec.frontend, shares_prefixes)
+        repacker = Repacker(packer, data.max_pack_tokens, spec.family.prefix_cost, teacher.device, self._largest)
+        return Teaching(teacher, repacker, self._repacker, data.teacher_caches.get(self.split), self._temperature)
+
     def _look(self, pack: Pack) -> Outputs:
         if pack.rows or self.placement.shards_weights:
-            return self.outputs(pack, keep=self._keeps_features)
+            return self._pass(pack, keep=self._keeps_features)
         return self.network.nothing(pack.input_ids.device)
 
     def _answer(self, batches: list[Batch]) -> None:
@@ -202,7 +228,11 @@ class Step:
             places = slice(start, start + len(batch.samples))
             start = places.stop
             batch.answers = answers[places]
-            batch.rewards = {name: values[places] for name, values in figures.items()}
+            if rollouts.rewards.each:
+                batch.rewards = {name: values[places] for name, values in figures.items()}
+            else:
+                answered = zip(batch.samples, batch.answers, strict=True)
+                batch.samples = [prompt.extended(answer.ids, is_learned=True) for prompt, answer in answered]
             batch.pack = self._repacker.pack(batch.samples)  # with the features that the answers have left
 
     def _roll_out(self, rollouts: Rollouts, batches: list[Batch]) -> None:

@@ -38,18 +38,20 @@ class ModelSpec:
         random_weights: bool = False,
         revision: str | None = None,
         base_key: str = "model.base",
+        key: str = "model.name_or_path",
     ) -> None:
         self._base_key = base_key
+        self._key = key
         self.merged_from: list[Path] = []
         """For the merge of an adapter: the folders that it was made from."""
         require(
             not (revision and Path(name_or_path).expanduser().is_dir()),
             f"model.revision is for a Hub id, and {name_or_path} is a folder. Remove it.",
         )
-        folder = model_folder(name_or_path, "model.name_or_path", revision=revision)
+        folder = model_folder(name_or_path, key, revision=revision)
         self.adapter = None
         if Adapter.is_at(folder):
-            self.adapter = Adapter.open(model_folder(name_or_path, "model.name_or_path", True, folder.name))
+            self.adapter = Adapter.open(model_folder(name_or_path, key, True, folder.name))
             trained_on = self.adapter.description
             name_or_path = base or nearby_base(self.adapter) or trained_on.base
             revision = pinned_revision(self.adapter) if name_or_path == trained_on.base else None
@@ -72,7 +74,7 @@ class ModelSpec:
 
         require(
             (folder / "config.json").is_file(),
-            f"model.name_or_path: {folder} has no config.json. Give a model's folder, or a run's adapter/ folder.",
+            f"{key}: {folder} has no config.json. Give a model's folder, or a run's adapter/ folder.",
         )
         self._stored_config = read_json(folder / "config.json")
         self.family = family_as_trained(self._stored_config.get("model_type"), self.name, self.inherited.family)
@@ -108,7 +110,7 @@ class ModelSpec:
 
     @cached_property
     def _folder_with_weights(self) -> Path:
-        return model_folder(self.name, "model.name_or_path", True, self.revision)
+        return model_folder(self.name, self._key, True, self.revision)
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
