@@ -142,7 +142,8 @@ class _Check(_DataCLI):
             text = summary.as_the_model_sees(sample, data.frontend, data.encoder.chat.tokenizer if sample.row else None)
             say(f"--- {printable(dataset.where(number))}: {len(sample.input_ids)} tokens, labels in [[ ]]\n{text}")
             for other in sample.others:
-                say(f"--- against:\n{summary.as_the_model_sees(other, data.frontend, data.encoder.chat.tokenizer)}")
+                role = "to find" if other.values.get("positive") else "against"
+                say(f"--- {role}:\n{summary.as_the_model_sees(other, data.frontend, data.encoder.chat.tokenizer)}")
         if dataset.problems:
             say(summary.problem_list(dataset.problems.values()))
         say("")

@@ -14,6 +14,7 @@ from vl_lightning.data.containers.held import HeldTable
 from vl_lightning.data.row import Row
 from vl_lightning.errors import did_you_mean, require
 from vl_lightning.inference.answering import Line, answered, inferring, naming_row
+from vl_lightning.inference.embedding import NO_TEXT, embedded, embedding_lines, item_rows
 from vl_lightning.inference.voice import Location, Picture, Voice
 from vl_lightning.model.network import Network
 from vl_lightning.options import LoRA
@@ -112,6 +113,7 @@ class Assistant:
         generation: Mapping[str, Any],
     ) -> Line:
         """What `predict` gives, for the arguments of `ask`."""
+        require(not self._voice.embeds, NO_TEXT)
         row = self._voice.row_of_question(question, images, video, system, source)
         return self._lines([row], generation, is_list=False)[0]
 
@@ -143,6 +145,28 @@ class Assistant:
                 rows.append(self._voice.row_of_record(table.record(place), source))
         return self._lines(rows, generation, is_list=True)
 
+    def embed(
+        self,
+        items: Iterable[Any],
+        query: bool = False,
+        *,
+        instruction: str | None = None,
+        size: int | None = None,
+        source: str | None = None,
+    ) -> torch.Tensor:
+        """(items, width): vectors of unit length, in float32 on the host.
+
+        Args:
+            items: Each is a text, a picture, or {"text", "image", "video"}.
+            query: They are queries, and get the instruction of the run's validation rows.
+            instruction: Takes its place, or that of the documents'.
+            size: Only so many leading values, again of unit length.
+            source: Which of the run's sources the queries are of, if their instructions differ.
+        """
+        rows = item_rows(self._voice, items, query, instruction, source)
+        with self._inferring():
+            return embedded(self._network, self._voice, rows, size)
+
     @property
     def _voice(self) -> Voice:
         return self._voices[self.active]
@@ -152,6 +176,10 @@ class Assistant:
 
     def _lines(self, rows: Sequence[Row], generation: Mapping[str, Any], is_list: bool) -> list[Line]:
         """A bad row shows before any is computed."""
+        if self._voice.embeds:
+            require(not generation, NO_TEXT)
+            with self._inferring():
+                return embedding_lines(self._network, self._voice, rows, is_list)
         encoder = self._voice.encoder
         options = self._voice.generation(generation)
         samples = []

@@ -9,7 +9,9 @@ import PIL.Image
 
 from vl_lightning.data.containers.held import as_stored
 from vl_lightning.data.encoding import Encoder
+from vl_lightning.data.item_encoding import ItemEncoder
 from vl_lightning.data.layouts import RowReader
+from vl_lightning.data.layouts.matches import MatchReader
 from vl_lightning.data.layouts.templates import value_at
 from vl_lightning.data.row import Row
 from vl_lightning.errors import require
@@ -35,8 +37,13 @@ class Voice:
     def of(cls, adapter: SwitchedAdapter | None, tuning: Tuning, description: Description) -> Self:
         writes_text = description.settings.get("token_loss_weight", 1) > 0
         frontend = tuning.spec.frontend
-        encoder = Encoder(tuning.processor(), frontend, tuning.heads, writes_text, preprocessing=tuning.preprocessing)
+        kind = ItemEncoder if description.settings.get("embeds") else Encoder
+        encoder = kind(tuning.processor(), frontend, tuning.heads, writes_text, preprocessing=tuning.preprocessing)
         return cls(adapter, encoder, description)
+
+    @property
+    def embeds(self) -> bool:
+        return isinstance(self.encoder, ItemEncoder)
 
     def generation(self, given: Mapping[str, Any]) -> Generation:
         """What is not given is as the weights were validated."""
@@ -82,6 +89,8 @@ class Voice:
         """As validation would."""
         columns = {ours: theirs for ours, theirs in templates.columns.items() if value_at(record, theirs) is not None}
         source = templates.as_fallback().under(Source("row", columns=columns))
+        if self.embeds:
+            return MatchReader(source, None, predicting=True)(record)
         heads = [head.target for head in self.encoder.heads.values()]
         knows_captions = self.description.settings.get("text_is_caption", False)
         return RowReader(source, None, False, heads, predicting=True, knows_captions=knows_captions)(record)

@@ -17,7 +17,7 @@ from vl_lightning.training.predictions import by_input_row, failed_lines, row_li
 from vl_lightning.training.row_scores import RowScore
 from vl_lightning.training.settings import Settings
 from vl_lightning.training.skips import Skips
-from vl_lightning.training.split_scores import SplitScores, marked, media_groups, scored_line, split_scores
+from vl_lightning.training.split_scores import SplitScores, marked, media_groups, ranked, scored_line, split_scores
 from vl_lightning.training.tally import Tally
 from vl_lightning.training.trained import Trained
 
@@ -92,6 +92,7 @@ class Evaluator(Callback):
         broken = {number: problem for _, of_rank in ranks for number, problem in of_rank.items()}
         self._skips.add(split, broken)
         rows = sorted((row for of_rank, _ in ranks for row in of_rank), key=lambda row: row.number)
+        rows = ranked(rows)
         found = self._tally.evaluation = split_scores(split, rows, self._scorer, dataset)
         scores = self._tally.scores = dict(found.values)
         with warnings.catch_warnings():  # `validate` and `test` return only what was sent to a logger
@@ -128,7 +129,7 @@ class Evaluator(Callback):
             weights = None if is_fit else self._trained.origin.name
             gallery = {"step": self._tally.step, "total": len(rows), "weights": weights, "rows": entries}
             folder.record.write_json(folder.test_gallery if split == "test" else folder.gallery, gallery)
-        if split == "val" and not any(row.answer or row.head_predictions for row in rows):
+        if split == "val" and not any(row.answer or row.head_predictions or row.ranking for row in rows):
             return
         lines = failed_lines(dataset, dataset.problems | by_input_row(dataset, broken))
         groups = media_groups(dataset)
