@@ -8,11 +8,12 @@ import numpy as np
 from vl_lightning.batching.summary import problem_list
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.encoding import ChatSource, Encoder
+from vl_lightning.data.item_encoding import ItemEncoder
 from vl_lightning.data.teacher_view import TaughtEncoder
 from vl_lightning.earlier_rows import EarlierRows
 from vl_lightning.errors import UserError, require
 from vl_lightning.model.attention import require_within_window
-from vl_lightning.objectives import Objective
+from vl_lightning.objectives import Contrastive, Objective
 from vl_lightning.options import Generation
 from vl_lightning.templates import Templates
 from vl_lightning.tuning.plan import Tuning
@@ -37,13 +38,16 @@ class DataNeeds:
     earlier: EarlierRows
     objective: Objective
     teacher: TeacherPlan | None = None
+    embeds: bool = False
+    """The rows are queries and documents, by the objective or else as the weights were trained."""
 
     def encoder(self, tuning: Tuning) -> Encoder:
         """`tuning` has the pixel limits to use."""
         thinking = self.generation.thinking
         arguments = (tuning.processor(), tuning.spec.frontend, tuning.heads, self.token_loss, self.objective, thinking)
         if self.teacher is None:
-            return Encoder(*arguments, preprocessing=tuning.preprocessing)
+            kind = ItemEncoder if self.embeds else Encoder
+            return kind(*arguments, preprocessing=tuning.preprocessing)
         view = self.teacher.view(tuning, self.objective.takes, thinking)
         return TaughtEncoder(view, *arguments, preprocessing=tuning.preprocessing)
 
@@ -85,6 +89,8 @@ class DataNeeds:
         return self.objective.takes != "answers" or bool(self.objective.columns or self.teacher)
 
     def require_usable(self, split: str, dataset: Dataset, skips_bad_rows: bool, is_augmented: bool) -> None:
+        if self.embeds and split != "predict":
+            self._require_embedding()
         skips = skips_bad_rows or self.earlier.skips(dataset)
         if dataset.problems and not (skips and len(dataset)):
             remedy = "Fix them, or set data.on_error to skip." if len(dataset) else "No row is usable."
@@ -101,6 +107,15 @@ class DataNeeds:
         require_within_window(self.tuning.spec.config, longest, f"A row of data.{split}")
         if split == "train":
             self._require_lessons(dataset)
+
+    def _require_embedding(self) -> None:
+        objective = self.objective
+        require(objective.takes == "matches", "These weights embed. To score them, set model.objective to Contrastive.")
+        require(not self.generates, "An embedding model writes no answers for model.metrics to score. Remove them.")
+        require(not self.tuning.heads, "An embedding model has no task heads. Remove model.heads, or use another base.")
+        width = self.tuning.spec.config.text_config.hidden_size
+        sizes = objective.sizes if isinstance(objective, Contrastive) else []
+        require(max(sizes, default=0) <= width, f"model.objective: sizes must be at most the model's width, {width}.")
 
     def _require_lessons(self, dataset: Dataset) -> None:
         if self.objective.takes == "pairs" and not dataset.columns["others"].all():

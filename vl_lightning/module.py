@@ -43,6 +43,7 @@ from vl_lightning.strategies.frozen import FrozenModel
 from vl_lightning.strategies.placement import Placement, placement_of
 from vl_lightning.training.arguments import stored_arguments, subclass_arguments
 from vl_lightning.training.building import Builder
+from vl_lightning.training.embedding import embedding_lines
 from vl_lightning.training.loop_state import coming_checkpoint
 from vl_lightning.training.needs import data_needs
 from vl_lightning.training.network_setup import load_subclass_tensors
@@ -336,6 +337,8 @@ class VLModule(LightningModule):
 
     def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
         self._step.prepare(batch)
+        if self.data.needs.embeds:
+            return embedding_lines(batch.pack, self._step.outputs(batch).vectors, self.data.dataset("predict"))
         of_heads = self._step.outputs(batch).head_predictions if self.tuning.heads else {}
         return pack_lines(batch, of_heads, self.data.dataset("predict"))
 

@@ -24,6 +24,8 @@ def heaviest_pack(data: VLDataModule, packs_in_a_step: int) -> tuple[int, int]:
     to_sample = data.needs.to_sample("train")
     costliest = int(data.planned_rows("train")["tokens"].max())
     longest = int(columns["tokens"].max()) + to_sample if to_sample else costliest
+    if data.needs.embeds:  # a row's documents are spread over packs
+        longest = int(columns["longest"].max())
     rows = math.ceil(data.global_batch_size / packs_in_a_step) + 1
     tokens = max(longest, min(data.max_pack_tokens, rows * costliest))
     unshared = columns["tokens"] + columns["other_tokens"] - columns["other_shared"]

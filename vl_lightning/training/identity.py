@@ -61,6 +61,8 @@ def describe_run(
     stored = settings.stored(data.generation) | {"global_batch_size": data.global_batch_size}
     if settings.objective.uses_reference:
         stored["uses_reference"] = True
+    if data.needs.embeds:
+        stored["embeds"] = True
     if data.needs.knows_captions or TEXT_AS_CAPTION in data.dataset("train").notes:
         stored["text_is_caption"] = True
     description = replace(data.needs.tuning.description(folder, stored), templates=data.templates, rows=data.kept_rows)

@@ -37,7 +37,8 @@ def data_needs(
     preprocessing = (trained.description if is_fit else learned).preprocessing
     token_loss = settings.token_loss_weight > 0
     generates = {"val", "test"} if settings.scorer.names or settings.objective.rollouts else set()
-    if token_loss and learned.settings.get("token_loss_weight", 1) > 0:
+    embeds = settings.objective.takes == "matches" or not is_fit and learned.settings.get("embeds", False)
+    if token_loss and learned.settings.get("token_loss_weight", 1) > 0 and not embeds:
         generates.add("predict")
     validated_with = {} if is_fit else learned.settings.get("generation", {})
     return DataNeeds(
@@ -51,4 +52,5 @@ def data_needs(
         earlier,
         settings.objective,
         teacher,
+        embeds=embeds,
     )

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vl_lightning.batching.items import spread_items
 from vl_lightning.batching.pace import run_seed
 from vl_lightning.batching.packing import Packer
 from vl_lightning.batching.repacking import Repacker
@@ -126,6 +127,9 @@ class Step:
             return
         for batch in batches:
             self._repacker.take_media(batch.pack)
+        if objective.takes == "matches":
+            least = self.data.pace.given_accumulation if self._is_training else 1
+            spread_items(batches, self._repacker, least, self.data.trainer.global_rank, from_every_rank)
         if objective.rollouts and not self._is_training:
             self._judge(objective.rollouts, batches)
             if objective.rollouts.rewards.each:  # they score it, in place of the loss

@@ -24,6 +24,7 @@ from vl_lightning.files import read_json
 from vl_lightning.hub import model_folder
 from vl_lightning.tuning.adapter import DESCRIPTION, Adapter, Description, read_description
 from vl_lightning.tuning.bases import base_digest, base_fingerprint, nearby_base, pinned_revision
+from vl_lightning.tuning.embedders import is_embedder
 from vl_lightning.tuning.template_defaults import without_defaults
 
 
@@ -83,6 +84,8 @@ class ModelSpec:
             raise UserError(f"{self.name} needs {wanted}, and this is {transformers.__version__}. Upgrade it.")
         self.stored_quantization = _stored_quantization(self._stored_config, self.name)
         self.config = self._read_config()
+        if is_embedder(folder, self.config) and self.inherited == Description():
+            self.inherited = Description(settings={"embeds": True})
         self.frontend = self.family.frontend(self.config)
         require(
             "sliding_attention" not in (getattr(self.config.text_config, "layer_types", None) or []),

@@ -45,8 +45,8 @@ class TeacherPlan:
         spec.require_trained_base()
         inherited = spec.inherited
         require(
-            inherited.settings.get("token_loss_weight", 1) > 0,
-            f"The teacher {teacher.path} trained its heads alone, and writes no text. Give another as {KEY}.",
+            inherited.settings.get("token_loss_weight", 1) > 0 and not inherited.settings.get("embeds"),
+            f"The teacher {teacher.path} was trained to embed, or for its heads alone. Give another as {KEY}.",
         )
         heads = saved_heads(inherited.heads, trust_heads) if inherited.new_tokens else {}
         self._head_tokens = tuple(token for head in heads.values() for token in head.tokens)
