@@ -52,7 +52,8 @@ def violation(schema: Schema, text: str) -> str | None:
     try:
         value = json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
     except (ValueError, RecursionError) as error:
-        return f"it is not JSON ({error})"
+        is_fenced = text.startswith("```")
+        return "it is in a code fence, and not bare JSON" if is_fenced else f"it is not JSON ({error})"
     worst = jsonschema.exceptions.best_match(_validator_class(schema)(schema).iter_errors(value))
     return None if worst is None else f"at {worst.json_path}, {worst.message[:200]}"
 

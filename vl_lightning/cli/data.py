@@ -18,6 +18,7 @@ from vl_lightning.data.presets import write_preset
 from vl_lightning.errors import RowError, UserError, require
 from vl_lightning.training import reward_check
 from vl_lightning.training.estimate import estimate
+from vl_lightning.training.schema_check import check_schema
 
 _SPLITS = ("train", "val", "test", "predict")
 
@@ -92,7 +93,7 @@ class _Check(_DataCLI):
         say("No problems.")
 
     def _try_scores(self, splits: list[str]) -> list[str]:
-        """The rewards on every split that they will score, and the metrics likewise."""
+        """The rewards on every split that they will score, the metrics likewise, and the schema."""
         settings = self.model.settings
         scored = [split for split in splits if split != "predict"]
         evaluated = [split for split in scored if split != "train"] or scored
@@ -104,6 +105,8 @@ class _Check(_DataCLI):
                 found.append(reward_check.check_rewards(settings.objective.rollouts, dataset))
             if split in evaluated and settings.scorer.names:
                 found.append(reward_check.check_metrics(settings.scorer, dataset))
+            if (schema := self.datamodule.generation.schema) is not None:
+                found.append(check_schema(schema, dataset))
             if lines := [line for findings in found for line in findings.lines + findings.faults]:
                 say(printable("\n".join([f"data.{split}: {lines[0]}", *lines[1:], ""])))
             faults += [fault for findings in found for fault in findings.faults]

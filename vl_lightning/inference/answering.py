@@ -48,17 +48,17 @@ def naming_row(place: int | None) -> Iterator[None]:
 
 
 def runs_of(samples: Iterable[Sample], most_tokens: int) -> Iterator[list[Sample]]:
-    """In their order. A sample that is longer by itself is alone."""
+    """In their order. Each counts as long as the longest of its run, since some families pad them to that."""
     run: list[Sample] = []
-    tokens = 0
+    longest = 0
     for sample in samples:
         length = len((sample.prompt or sample).input_ids)
-        if run and tokens + length > most_tokens:
+        if run and max(longest, length) * (len(run) + 1) > most_tokens:
             yield run
             run = []
-            tokens = 0
+            longest = 0
         run.append(sample)
-        tokens += length
+        longest = max(longest, length)
     if run:
         yield run
 
@@ -87,6 +87,7 @@ def answered(
     shares_prefixes = is_list and network.backbone.packs_attention
     packer = Packer(encoder.frontend, shares_prefixes, encoder.head_tokens, True, with_prompts=encoder.token_loss)
     numbered = [replace(sample, number=place) for place, sample in enumerate(samples)]
+    rater = voice.rater(options)
     lines: dict[int, Line] = {}
     for together in runs_of(numbered, _TOKENS_ANSWERED_TOGETHER):
         packs = list(packs_of(together, packer, network.model.device, is_list))
@@ -96,14 +97,16 @@ def answered(
             for number, row in enumerate(pack.rows):
                 assert row.exchange is not None
                 of_heads = {name: values[number] for name, values in by_head.items()}
-                lines[row.number] = prediction_record(row.exchange, answers.get(row.number), of_heads)
+                named = {} if row.exchange.id is None else {"id": row.exchange.id}
+                lines[row.number] = named | prediction_record(row.exchange, answers.get(row.number), of_heads)
+                rater.rate(lines[row.number], answers.get(row.number))
     return [lines[place] for place in range(len(samples))]
 
 
 def _drawn(network: Network, voice: Voice, packs: list[Pack], options: Generation) -> dict[int, Generated]:
     """By the rows' numbers. Seeds come from torch's generator, one for each row in turn."""
     seeds = [[int(torch.randint(1 << 62, ())) if options.temperature else 0 for _ in pack.rows] for pack in packs]
-    request = Request(voice.encoder.vocabulary, options, seeds, options.answers)
+    request = Request(voice.encoder.vocabulary, options, seeds, options.answers, rated=True)
     answers = {}
     for pack, by_place in zip(packs, network.sample(packs, None, request, keep=True), strict=True):
         for row in pack.rows:

@@ -27,6 +27,10 @@ from vl_lightning.tuning.switching import SwitchedAdapter, Undo, select_lora
 class Answer(str):
     truncated = False
     """Whether it was cut off at `max_new_tokens`."""
+    confidence = 0.0
+    """How likely it is to be right."""
+    calibrated = False
+    """If not, `confidence` is the model's raw probability."""
 
 
 class Assistant:
@@ -99,6 +103,8 @@ class Assistant:
         )
         answer = Answer(line["prediction"])
         answer.truncated = line.get("truncated", False)
+        answer.confidence = line["confidence"]
+        answer.calibrated = line["calibrated"]
         if answer.truncated and "max_new_tokens" not in generation:
             warnings.warn("The answer was cut off. Pass a higher max_new_tokens.", stacklevel=2)
         return answer
@@ -128,7 +134,7 @@ class Assistant:
     def predict(
         self, row: Mapping[str, Any] | Iterable[Mapping[str, Any]], *, source: str | None = None, **generation: Any
     ) -> Line | list[Line]:
-        """Takes a row in any layout, and gives what predictions.jsonl would: prediction, and any boxes and heads.
+        """Takes a row in any layout, and gives what predictions.jsonl would: prediction, confidence, and more.
 
         A list of rows, or a dataset, is computed in batches, and gives a list in the same order.
         """

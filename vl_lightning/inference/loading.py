@@ -69,6 +69,8 @@ class _LiveAssistant(Assistant):
 
     def _inferring(self) -> AbstractContextManager[None]:
         self._module.return_to_device()
+        *_, description = self._module.for_asking()  # a step of training ends a calibration
+        self._voice.description.calibration = description.calibration
         return super()._inferring()
 
     def add(self, name: str, path: Location, *, trust_heads: bool = False) -> Assistant:

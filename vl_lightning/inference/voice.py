@@ -15,6 +15,8 @@ from vl_lightning.data.layouts.matches import MatchReader
 from vl_lightning.data.layouts.templates import value_at
 from vl_lightning.data.row import Row
 from vl_lightning.errors import require
+from vl_lightning.metrics.confidence.calibration import conditions
+from vl_lightning.metrics.confidence.rating import Rater
 from vl_lightning.options import Generation, Source, as_options
 from vl_lightning.templates import Templates
 from vl_lightning.tuning.adapter import Description
@@ -32,6 +34,7 @@ class Voice:
     adapter: SwitchedAdapter | None
     encoder: Encoder
     description: Description
+    tuning: Tuning
 
     @classmethod
     def of(cls, adapter: SwitchedAdapter | None, tuning: Tuning, description: Description) -> Self:
@@ -39,7 +42,7 @@ class Voice:
         frontend = tuning.spec.frontend
         kind = ItemEncoder if description.settings.get("embeds") else Encoder
         encoder = kind(tuning.processor(), frontend, tuning.heads, writes_text, preprocessing=tuning.preprocessing)
-        return cls(adapter, encoder, description)
+        return cls(adapter, encoder, description, tuning)
 
     @property
     def embeds(self) -> bool:
@@ -48,6 +51,10 @@ class Voice:
     def generation(self, given: Mapping[str, Any]) -> Generation:
         """What is not given is as the weights were validated."""
         return as_options(Generation, self.description.settings.get("generation", {}) | dict(given), "generation")
+
+    def rater(self, options: Generation) -> Rater:
+        present = conditions(options, self.tuning.preprocessing, self.tuning.quantization)
+        return Rater(self.encoder.vocabulary, self.description.calibration, present)
 
     def row_of_question(
         self,

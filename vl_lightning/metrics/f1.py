@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from vl_lightning.families.box_parsing import parse_boxes
+from vl_lightning.families.box_parsing import TextBox, parse_boxes
 from vl_lightning.metrics.overlap import pairs
 from vl_lightning.metrics.parsing import offers_another, says_none
 from vl_lightning.metrics.text import NOT_JSON, json_in
@@ -49,8 +49,12 @@ def _boxes_by_label(text: str) -> dict[str, list[tuple[float, ...]]]:
     found: dict[str, list[tuple[float, ...]]] = {}
     for box in parse_boxes(text):
         if len(box.values) == 4:
-            found.setdefault(" ".join((box.label or "").casefold().split()), []).append(box.values)
+            found.setdefault(plain_label(box), []).append(box.values)
     return found
+
+
+def plain_label(box: TextBox) -> str:
+    return " ".join((box.label or "").casefold().split())
 
 
 def compare_json(prediction: str, reference: str) -> Comparison | None:
@@ -59,13 +63,13 @@ def compare_json(prediction: str, reference: str) -> Comparison | None:
     if not isinstance(truth, dict | list):
         return None
     answer = json_in(prediction)
-    expected = set(_leaves(truth))
-    predicted = set() if answer is NOT_JSON else set(_leaves(answer))
+    expected = set(leaves(truth))
+    predicted = set() if answer is NOT_JSON else set(leaves(answer))
     sizes = (Counter(_field(path) for path, *_ in side) for side in (predicted & expected, predicted, expected))
     return Comparison(_parts(*sizes), answer is not NOT_JSON)
 
 
-def _leaves(value: Any) -> Iterator[tuple[tuple[str | int, ...], bool, Any]]:
+def leaves(value: Any) -> Iterator[tuple[tuple[str | int, ...], bool, Any]]:
     """Each value with its path. The flag keeps true apart from 1."""
     waiting: list[tuple[tuple[str | int, ...], Any]] = [((), value)]
     while waiting:

@@ -64,6 +64,7 @@ def is_unrecorded_output(path: Path) -> bool:
 
 
 def upgraded_description(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    stored = {"calibration": {}} | stored  # the first release of version 2 had none either
     if version_of(stored.get("format_version"), path) == FORMAT_VERSION:
         return stored
     try:

@@ -5,16 +5,19 @@ import warnings
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from vl_lightning.console import printable, say
+from vl_lightning.data.dataset import Dataset
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.metrics import final_answer
 from vl_lightning.metrics.direction import is_of_one_part
 from vl_lightning.pack import Batch, Problem
 from vl_lightning.strategies.placement import from_every_rank
+from vl_lightning.training.calibrating import Calibrator, has_predictions
 from vl_lightning.training.gallery import gallery_entries
 from vl_lightning.training.output import Output
-from vl_lightning.training.prediction_file import write_lines
+from vl_lightning.training.prediction_file import Line, write_lines
 from vl_lightning.training.predictions import by_input_row, failed_lines, row_line
 from vl_lightning.training.row_scores import RowScore
+from vl_lightning.training.schema_check import schema_notes
 from vl_lightning.training.settings import Settings
 from vl_lightning.training.skips import Skips
 from vl_lightning.training.split_scores import SplitScores, marked, media_groups, ranked, scored_line, split_scores
@@ -35,6 +38,8 @@ class Evaluator(Callback):
         self._tally = tally
         self._skips = skips
         self._output = output
+        self._calibrator = Calibrator(data, trained, output, settings.scorer.judges)
+        self._has_checked_schema = False
 
     def on_validation_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._rows: list[RowScore] = []
@@ -99,9 +104,12 @@ class Evaluator(Callback):
             warnings.filterwarnings("ignore", ".*have no logger configured")
             for name, value in scores.items():
                 LightningModule.log(module, name, value, logger=not is_fit, batch_size=1)
+        has_lines = split == "test" or has_predictions(rows) or any(row.ranking for row in rows)
+        lines = _lines(rows, dataset) if has_lines else []
+        notes = self._calibrator.rate(rows, lines, split, is_fit, self._tally.step)
         if not self._output.writes:
             return
-        self._write_rows(split, rows, broken, is_fit)
+        self._write_rows(split, rows, lines, broken, is_fit)
         step = self._tally.step
         if is_fit:
             self._output.history.log(step, scores | found.beside(), to_loggers=True)
@@ -113,15 +121,20 @@ class Evaluator(Callback):
             self._record(split, len(rows), found)
             for logger in trainer.loggers:
                 logger.log_metrics(found.beside(), step)
-        for warning in found.warnings:
-            say(printable(warning))
+        if (schema := self._data.generation.schema) is not None and not self._has_checked_schema:
+            notes += schema_notes(schema, dataset, rows)
+            self._has_checked_schema = True
+        for note in [*found.warnings, *notes]:
+            say(printable(note))
         if cut := scores.get(f"{split}/truncated"):
             limit = self._data.generation.longest
             say(f"  {cut:,.0f} of {len(rows):,} answers were cut off at model.generation.max_new_tokens ({limit}).")
         if not is_fit or trainer.sanity_checking or step >= self._data.pace.total_steps:
             _show_examples(rows[:_EXAMPLES])
 
-    def _write_rows(self, split: str, rows: list[RowScore], broken: dict[int, Problem], is_fit: bool) -> None:
+    def _write_rows(
+        self, split: str, rows: list[RowScore], lines: list[Line], broken: dict[int, Problem], is_fit: bool
+    ) -> None:
         folder = self._output.folder
         dataset = self._data.dataset(split)
         heads = self._trained.network.heads
@@ -129,12 +142,9 @@ class Evaluator(Callback):
             weights = None if is_fit else self._trained.origin.name
             gallery = {"step": self._tally.step, "total": len(rows), "weights": weights, "rows": entries}
             folder.record.write_json(folder.test_gallery if split == "test" else folder.gallery, gallery)
-        if split == "val" and not any(row.answer or row.head_predictions or row.ranking for row in rows):
+        if split == "val" and not lines:
             return
-        lines = failed_lines(dataset, dataset.problems | by_input_row(dataset, broken))
-        groups = media_groups(dataset)
-        for row in rows:
-            lines.append(row_line(row, row.answer, row.head_predictions, dataset) | scored_line(row, groups))
+        lines = [*lines, *failed_lines(dataset, dataset.problems | by_input_row(dataset, broken))]
         path = self._output.predictions("test") if split == "test" else folder.val_predictions
         write_lines(path, sorted(lines, key=lambda line: line["row"]))
         if split == "test":
@@ -148,6 +158,11 @@ class Evaluator(Callback):
         output.record_evaluation(split, weights, self._data, rows, results)
         if not output.history.has_training or split == "test" and output.has_trained(weights):
             output.history.replace(self._tally.step, (f"{split}/", f"{split}_"), found.values | found.beside())
+
+
+def _lines(rows: list[RowScore], dataset: Dataset) -> list[Line]:
+    groups = media_groups(dataset)
+    return [row_line(row, row.answer, row.head_predictions, dataset) | scored_line(row, groups) for row in rows]
 
 
 def _show_examples(rows: list[RowScore]) -> None:

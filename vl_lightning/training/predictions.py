@@ -15,9 +15,11 @@ from vl_lightning.data.media.access import name_of
 from vl_lightning.data.row import Image, Row
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.files import digest
+from vl_lightning.metrics.confidence.rating import Rater
 from vl_lightning.metrics.predictions import prediction_record
 from vl_lightning.pack import Batch, Exchange, Generated, PackedRow, Problem
 from vl_lightning.strategies.placement import failing_together, from_every_rank, placement_of
+from vl_lightning.training.calibrating import rater_for, why_raw
 from vl_lightning.training.output import Output
 from vl_lightning.training.precision import base_dtype
 from vl_lightning.training.prediction_file import Line, PredictionFile, read_lines
@@ -25,6 +27,8 @@ from vl_lightning.training.row_scores import RowScore
 from vl_lightning.training.skips import Skips
 from vl_lightning.training.stopping import agreed_signal, stop_for
 from vl_lightning.training.trained import Trained
+
+_UNANSWERED = {"confidence": 0.0, "calibrated": False}
 
 
 def pack_lines(batch: Batch, head_predictions: dict[str, list[Any]], dataset: Dataset) -> list[Line]:
@@ -65,7 +69,7 @@ def failed_lines(dataset: Dataset, problems: Mapping[int, Problem]) -> list[Line
     lines = []
     for row, problem in problems.items():
         error = f"{problem.where}: {problem.kind}: {problem.detail}"
-        lines.append({"row": row, "id": dataset.input_id(row), "prediction": None, "error": error})
+        lines.append({"row": row, "id": dataset.input_id(row), "prediction": None, "error": error} | _UNANSWERED)
     return lines
 
 
@@ -106,8 +110,12 @@ class PredictionWriter(Callback):
         values = self._trained.digest(placement_of(trainer.strategy), base_dtype(trainer))
         weights = (tuning.spec.digest, tuning.quantization, self._trained.origin.hash, values)
         rows = (dataset.fingerprint, dataset.media_fingerprint, dataset.input_count, list(dataset.problems))
-        settings = (asdict(self._data.generation), asdict(tuning.preprocessing), run_seed(), trainer.precision)
-        return digest(weights, rows, settings, type(trainer.lightning_module).__qualname__)
+        settings = (self._data.generation.stored(), asdict(tuning.preprocessing), run_seed(), trainer.precision)
+        curves = self._rater().calibration.curves
+        return digest(weights, rows, settings, curves, type(trainer.lightning_module).__qualname__)
+
+    def _rater(self) -> Rater:
+        return rater_for(self._data, self._trained.description.calibration)
 
     def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
         signals.defer(signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -119,6 +127,8 @@ class PredictionWriter(Callback):
         self._waiting = {line["row"]: line for line in failed_lines(dataset, left_out)}
         self._earlier = read_lines(self._path) if done and trainer.predict_loop.return_predictions else []
         self._truncated = 0
+        self._rate = self._rater().rate
+        self._has_raw = False
 
     def on_predict_batch_end(
         self,
@@ -131,6 +141,10 @@ class PredictionWriter(Callback):
     ) -> None:
         """Leaves in `outputs` the lines that are due, so that `trainer.predict` returns all rows in their order."""
         dataset = self._data.dataset("predict")
+        places = {int(dataset.input_rows[row.number]): row.place for row in batch.pack.rows}
+        for line in (line for line in outputs if "prediction" in line):  # an embedding is none
+            claims = self._rate(line, batch.answers[places[line["row"]]] if batch.answers else None)
+            self._has_raw |= bool(claims) and not line["calibrated"]
         ranks = from_every_rank((outputs, batch.broken))
         broken = {number: problem for _, of_rank in ranks for number, problem in of_rank.items()}
         self._skips.add("predict", broken)
@@ -159,6 +173,8 @@ class PredictionWriter(Callback):
             say(
                 f"{self._truncated:,} answers were cut off at model.generation.max_new_tokens ({limit}), and marked so."
             )
+        if self._has_raw:
+            say(why_raw(self._rater()))
         if self._output.writes:
             self._output.record_evaluation("predict", self._trained.origin, self._data, rows, {"scores": {}})
 

@@ -16,6 +16,7 @@ from vl_lightning.files import workspace
 from vl_lightning.record import recorded_folder
 from vl_lightning.report import write_report
 from vl_lightning.strategies.placement import failing_together, from_every_rank, placement_of
+from vl_lightning.training.calibrating import result_summary
 from vl_lightning.training.checkpointer import best_checkpoint
 from vl_lightning.training.output import Output
 from vl_lightning.training.tally import Tally
@@ -30,7 +31,9 @@ def adapter_snapshot(
     trained: Trained, tuning: Tuning, weights: dict[str, Tensor], step: int, scores: dict[str, float]
 ) -> Snapshot:
     """With no training state."""
-    description = replace(trained.description, step=step, run_steps=step, metrics=scores)
+    # After a fit the module has its best weights, and a checkpoint those of the last step.
+    calibration = {key: item for key, item in trained.description.calibration.items() if item["step"] == step}
+    description = replace(trained.description, step=step, run_steps=step, metrics=scores, calibration=calibration)
     peft_config = tuning.targets.peft_config(tuning.spec.name, tuning.spec.revision)
     return Snapshot(with_tied_copy(trained.network, weights), peft_config, description, None, {})
 
@@ -46,6 +49,7 @@ class ResultWriter(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
         name = f"the weights trained in {self._output.folder.path}, after step {trainer.global_step}"
         self._trained.origin = Weights(name, self._trained.description.run, trainer.global_step)
+        self._trained.set_calibration({})
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._last = self._trained.gathered(placement_of(trainer.strategy))
@@ -63,9 +67,12 @@ class ResultWriter(Callback):
         with failing_together():
             if trainer.is_global_zero:
                 self._write(source, last, trainer.global_step)
-        result = weights_in(self._output.folder.result) if trainer.is_global_zero else None
-        result = from_every_rank(result)[0]
-        assert result is not None
+        folder = self._output.folder.result
+        written = (weights_in(folder), description_in(folder).calibration) if trainer.is_global_zero else None
+        written = from_every_rank(written)[0]
+        assert written is not None
+        result, calibration = written
+        self._trained.set_calibration(calibration)
         if best and result.step != trainer.global_step:
             placement = placement_of(trainer.strategy)
             last = self._trained.gathered(placement) if last is None else last
@@ -89,9 +96,8 @@ class ResultWriter(Callback):
                 saved = description_in(checkpoint or scratch)
                 # A run that takes no step, and so saves no checkpoint, keeps the name that its checkpoints have.
                 run = saved.run if last is None else self._trained.description.run
-                description = replace(
-                    self._trained.description, run=run, step=saved.step, run_steps=steps, metrics=saved.metrics
-                )
+                description = replace(self._trained.description, run=run, run_steps=steps, step=saved.step)
+                description = replace(description, metrics=saved.metrics, calibration=saved.calibration)
                 spec = ModelSpec(str(checkpoint or scratch), base=tuning.spec.name)
                 notes = write_result(spec, draft, merge, description)
             write_report(folder.path)
@@ -100,4 +106,5 @@ class ResultWriter(Callback):
             raise UserError(message) from error
         facts = ["a whole model"] if merge else []
         facts.append(f"step {saved.step}" if saved.step == steps else f"step {saved.step}, the best of {steps}")
-        say("\n".join([*(notes if merge else []), f"Wrote {folder.result} ({', '.join(facts)}) and {folder.report}."]))
+        notes = [*(notes if merge else []), *result_summary(saved.calibration)]
+        say("\n".join([*notes, f"Wrote {folder.result} ({', '.join(facts)}) and {folder.report}."]))

@@ -1,7 +1,8 @@
 """The weights that a module trains: which tensors they are, where they came from, and how they were trained."""
 
 from collections.abc import Iterable, Mapping
-from typing import cast
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 import xxhash
@@ -77,12 +78,19 @@ class Trained:
         load_tensors(self.tensors(also=values), values, placement.scatter, where)
         self.last_step = None
 
+    def set_calibration(self, calibration: dict[str, Any]) -> None:
+        """Whatever changes the weights sets it to {}."""
+        if calibration or self.description.calibration:
+            self.description = replace(self.description, calibration=calibration)
+
     def forget_origin(self, placement: Placement) -> None:
+        self.set_calibration({})
         self.origin = Weights("the weights given to load_state_dict", hash=self.digest(placement, torch.float32)[:16])
 
     def return_to_last_step(self, placement: Placement) -> None:
         last = self.last_step
         if last is not None:
+            self.set_calibration({})
             for name, tensor in self.tensors().items():
                 placement.scatter(tensor, from_every_rank(last.get(name))[0])  # type: ignore[arg-type]
             self.last_step = None

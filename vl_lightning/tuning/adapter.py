@@ -66,6 +66,8 @@ class Description:
     parent: dict[str, Any] = field(default_factory=dict)
     """The folder, run, step and hash of the trained weights that the run started from."""
     metrics: dict[str, float] = field(default_factory=dict)
+    calibration: dict[str, Any] = field(default_factory=dict)
+    """Of the confidence of exactly these weights, by the settings that they were validated with."""
 
 
 @dataclass
@@ -98,7 +100,10 @@ class Adapter:
             require(kind == "LORA", f"{folder} is a {kind} adapter; only LoRA adapters can be used.")
             _check_lora_values(peft_config, folder / PEFT_CONFIG)
         if (folder / DESCRIPTION).is_file():
-            return cls(folder, peft_config, read_description(folder / DESCRIPTION))
+            description = read_description(folder / DESCRIPTION)
+            if description.calibration and description.hash != weights_hash(folder):  # another tool has changed them
+                description.calibration = {}
+            return cls(folder, peft_config, description)
         return cls(folder, peft_config, Description(base=str((peft_config or {}).get("base_model_name_or_path") or "")))
 
     def tensors(self) -> dict[str, Tensor]:
@@ -160,7 +165,11 @@ def write_adapter(
 
 
 def write_description(folder: Path, description: Description) -> None:
-    write_json(folder / DESCRIPTION, {"format_version": FORMAT_VERSION, **asdict(description)})
+    write_json(folder / DESCRIPTION, stored_description(description))
+
+
+def stored_description(description: Description) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **asdict(description)}
 
 
 def read_description(path: Path) -> Description:

@@ -1,0 +1,1 @@
+"""How likely an answer, a field or a box is to be right."""
