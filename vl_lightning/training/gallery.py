@@ -21,6 +21,7 @@ from vl_lightning.metrics import Scorer, final_answer, parse_spans
 from vl_lightning.metrics.predictions import boxes_in_pixels
 from vl_lightning.pack import Exchange
 from vl_lightning.run_folder import RunFolder
+from vl_lightning.training.embedding import positive_media, top_media
 from vl_lightning.training.row_scores import RowScore, means
 from vl_lightning.training.split_scores import row_values
 
@@ -36,6 +37,8 @@ def gallery_entries(rows: list[RowScore], dataset: Dataset, scorer: Scorer, head
         return means([row]).get("loss")
 
     def badness(row: RowScore) -> tuple[float, float]:
+        if row.ranking:
+            return row.ranking.rank, loss(row) or 0.0
         return scorer.badness(row.scored_answer, row.marks) if row.scored_answer else 0.0, loss(row) or 0.0
 
     entries = []
@@ -83,7 +86,7 @@ def _entry(row: RowScore, dataset: Dataset, heads: Heads) -> dict[str, Any]:
     answer = final_answer(row.answer.text).text if row.answer else ""
     grounded = [name for name, head in heads.items() if isinstance(head, TemporalGrounding)]
     spans = [span[:2] for name in grounded for span in row.head_predictions[name][: max(1, len(exchange.spans))]]
-    return _asked(sample, exchange) | {
+    entry = _asked(sample, exchange) | {
         "where": dataset.where(row.number),
         "id": exchange.id,
         "prediction": row.answer and row.answer.text,
@@ -97,6 +100,11 @@ def _entry(row: RowScore, dataset: Dataset, heads: Heads) -> dict[str, Any]:
             if name not in grounded
         },
     }
+    if row.ranking:
+        entry["prediction"] = row.ranking.top.name
+        entry["scores"] = {"rank": row.ranking.rank}
+        entry["pictures"] += _captioned(top_media(row.ranking, dataset), "found first")
+    return entry
 
 
 def _asked(sample: Sample, exchange: Exchange) -> dict[str, Any]:
@@ -104,10 +112,11 @@ def _asked(sample: Sample, exchange: Exchange) -> dict[str, Any]:
     assert sample.row is not None
     parts = sorted(sample.row.media, key=lambda part: isinstance(part, Video))[:_MEDIA]  # boxes go on picture 0
     video = next((part for part in parts if isinstance(part, Video)), None)
+    pictures = [picture for part in parts for picture in _pictures(part)]
     return {
         "question": exchange.question,
         "expected": list(exchange.references),
-        "pictures": [picture for part in parts for picture in _pictures(part)],
+        "pictures": pictures + _captioned(positive_media(sample), "to find"),
         "expected_boxes": _boxes("".join(exchange.references[:1]), sample, exchange),
         "duration": probe_video(video).duration if video else None,
         "expected_spans": exchange.spans,
@@ -130,6 +139,11 @@ def _text_of(turn: Turn) -> str:
 
 def _learned_text(sample: Sample, encoder: Encoder) -> str:
     return str(encoder.chat.tokenizer.decode(sample.labels[sample.label_places], skip_special_tokens=True)).strip()
+
+
+def _captioned(parts: list[Image | Video], caption: str) -> list[dict[str, Any]]:
+    """One picture of each."""
+    return [_pictures(part)[0] | {"time": None, "caption": caption} for part in parts]
 
 
 def _pictures(part: Image | Video) -> list[dict[str, Any]]:
