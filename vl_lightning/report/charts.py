@@ -1,6 +1,7 @@
 """The geometry of the line charts. The template turns it into SVG."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ MAX_DOTS = 30
 _LARGEST = 1e100  # Anything beyond has diverged, and could overflow the arithmetic of an axis.
 
 _NOT_DRAWN = ("test/", "test_", "val_low/", "val_high/")
+_OF_EPISODES = re.compile(r"/(?:ending/\w+|tool_calls|tool_errors)$")
 _TITLES = {
     "train/grad_norm": "Gradient norm",
     "train/tokens_per_s": "Tokens per second",
@@ -80,7 +82,8 @@ def _drawable(curves: dict[str, Curve]) -> dict[str, Curve]:
         name for name in curves if name != "epoch" and not name.startswith(_NOT_DRAWN) and not is_of_one_part(name)
     ]
     finite = {name: {step: value for step, value in curves[name].items() if abs(value) < _LARGEST} for name in names}
-    return {name: curve for name, curve in finite.items() if curve}
+    never = {name for name, curve in finite.items() if _OF_EPISODES.search(name) and not any(curve.values())}
+    return {name: curve for name, curve in finite.items() if curve and name not in never}
 
 
 def _group(name: str, columns: Iterable[str]) -> tuple[int, str]:
@@ -95,6 +98,8 @@ def _group(name: str, columns: Iterable[str]) -> tuple[int, str]:
             return -1, "Reward"
         case ["train" | "val", "reward_failed" | "reward_retried", *_]:
             return 4, "Share of rewards that failed or were retried"
+        case ["train" | "val" as split, *_, "ending", _]:
+            return 2, f"Share of each ending, in {'training' if split == 'train' else 'validation'}"
         case ["val_unread", *_]:
             return 3, "Share of answers that could not be read"
         case ["train", metric] if f"val/{metric}" in columns:

@@ -13,6 +13,7 @@ from vl_lightning.data.encoding import Encoder
 from vl_lightning.data.media import clip_of, load_frames, load_image, probe_video
 from vl_lightning.data.row import Image, Turn, Video
 from vl_lightning.data.sample import Sample
+from vl_lightning.data.transcript import Transcript
 from vl_lightning.errors import RowError
 from vl_lightning.files import read_json
 from vl_lightning.heads import TemporalGrounding
@@ -39,7 +40,8 @@ def gallery_entries(rows: list[RowScore], dataset: Dataset, scorer: Scorer, head
     def badness(row: RowScore) -> tuple[float, float]:
         if row.ranking:
             return row.ranking.rank, loss(row) or 0.0
-        return scorer.badness(row.scored_answer, row.marks) if row.scored_answer else 0.0, loss(row) or 0.0
+        by_metrics = scorer.badness(row.scored_answer, row.marks) if row.scored_answer else 0.0
+        return by_metrics, loss(row) or -means([row]).get("reward", 0.0)
 
     entries = []
     for row in sorted((row for row in rows if row.exchange), key=badness, reverse=True)[:_ROWS]:
@@ -58,7 +60,9 @@ def write_samples(folder: RunFolder, steps_done: int, groups: list[dict[str, Any
             assert sample.row and sample.exchange
             pictures = [picture for part in sample.row.media[:_MEDIA] for picture in _pictures(part)]
             asked = {"question": sample.exchange.question, "expected": list(sample.exchange.references)}
-            entries.append({"where": dataset.where(group["number"]), "pictures": pictures} | asked | group)
+            samples = [drawn | {"episode": _episode(drawn.get("episode"))} for drawn in group["samples"]]
+            entry = {"where": dataset.where(group["number"]), "pictures": pictures} | asked
+            entries.append(entry | group | {"samples": samples})
     latest = {"step": steps_done + 1, "groups": entries}
     first = read_json(folder.samples)["first"] if steps_done and folder.samples.is_file() else latest
     folder.record.write_json(folder.samples, {"first": first, "latest": latest})
@@ -91,6 +95,7 @@ def _entry(row: RowScore, dataset: Dataset, heads: Heads) -> dict[str, Any]:
         "id": exchange.id,
         "prediction": row.answer and row.answer.text,
         "truncated": bool(row.answer and row.answer.truncated),
+        "episode": _episode(row.answer.transcript if row.answer else None),
         "scores": row_values(row),
         "predicted_boxes": _boxes(answer, sample, exchange),
         "predicted_spans": spans or (parse_spans(answer) if exchange.spans else []),
@@ -144,6 +149,16 @@ def _learned_text(sample: Sample, encoder: Encoder) -> str:
 def _captioned(parts: list[Image | Video], caption: str) -> list[dict[str, Any]]:
     """One picture of each."""
     return [_pictures(part)[0] | {"time": None, "caption": caption} for part in parts]
+
+
+def _episode(transcript: Transcript | None) -> dict[str, Any] | None:
+    if transcript is None:
+        return None
+    turns = []
+    for turn in transcript.shown_turns:
+        pictures = [picture for part in turn.parts if isinstance(part, Image) for picture in _pictures(part)]
+        turns.append({"role": turn.role, "text": _text_of(turn).strip(), "pictures": pictures})
+    return {"turns": turns, "ending": transcript.ending, "failure": transcript.failure}
 
 
 def _pictures(part: Image | Video) -> list[dict[str, Any]]:
