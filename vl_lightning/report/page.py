@@ -10,6 +10,7 @@ import jinja2
 
 from vl_lightning.errors import UserError
 from vl_lightning.report import charts
+from vl_lightning.report.confidence import panels
 from vl_lightning.report.records import Curve, RunRecords
 from vl_lightning.report.scores import scores
 from vl_lightning.run_folder import RunFolder
@@ -52,6 +53,7 @@ def _render(run: RunRecords) -> str:
         "diverged": _diverged(run.curves),
         "scores": scores(run.curves, run.lower_is_better),
         "charts": charts.charts(run.curves),
+        "confidence": panels(run.description),
     }
     try:
         return template("report.html.jinja").render(context)
