@@ -50,7 +50,7 @@ def adjustable_settings(trainer: Trainer, settings: Settings, data: VLDataModule
 def scored_on(data: VLDataModule) -> str:
     """Validation scores can be compared while this stays the same."""
     rows = data.dataset("val") if data.has("val") else None
-    generation = vars(data.generation) if "val" in data.needs.generates else None
+    generation = data.generation.stored() if "val" in data.needs.generates else None
     return digest(rows and (rows.fingerprint, rows.media_fingerprint), generation)
 
 
