@@ -11,7 +11,7 @@ from vl_lightning.data.layouts.leftovers import NO, PAGE, cells_in
 from vl_lightning.data.layouts.reader import RowReader
 from vl_lightning.data.layouts.remedies import columns_line, ignore_line, is_about_the_row
 from vl_lightning.data.layouts.renaming import Renamer
-from vl_lightning.data.layouts.sides import QUERY, SideFinder, Sides, named
+from vl_lightning.data.layouts.sides import QUERY, SideFinder, Sides, is_number, named
 from vl_lightning.data.layouts.sizes import bound_keys
 from vl_lightning.data.layouts.templates import field_names, value_at
 from vl_lightning.data.layouts.values import Record, as_text, first, is_blank, present
@@ -23,6 +23,8 @@ from vl_lightning.errors import RowError, require
 from vl_lightning.options import Source
 
 HAS_NEGATIVES = "the row has hard negatives"
+_VERDICTS = ("label", "score", "relevance", "relevant", "is_relevant", "similarity", "is_duplicate", "match")
+_DOCUMENT = {"document", "doc", "passage", "content"}
 _YES = ("1", "1.0", "true", "yes")
 _ROW = '{"query": ..., "positive": ..., "negatives": [...]}'
 
@@ -94,7 +96,8 @@ class MatchReader(RowReader):
             return True
         if present(known, PARTS):
             return bool(named(known, "positive"))
-        return len(finder.spare_keys()) + bool(named(known, "positive")) > 1
+        spare = finder.spare_keys()
+        return len(spare) + bool(named(known, "positive")) > 1 and spare[0] not in _DOCUMENT
 
     def _refuse_prompt_over_media(self, record: Record) -> None:
         if self._source.prompt is None:
@@ -136,11 +139,9 @@ class MatchReader(RowReader):
         shown = [part for variant in (row, *row.documents) for part in variant.media]
         detail = f"nothing reads `{item.name}`, which is {limits.brief(item.value)}"
         ignore = ignore_line(item.name)
-        if self._predicting and item.is_top and not row.is_query and key not in PARTS:
-            is_other_side = bool(named(Watched({key: item.value}), "negative"))
-        else:
-            is_other_side = self._predicting and row.is_query and not key.startswith(("query", *PARTS))
-        for cell in [] if is_other_side else filter(kind_of, cells_in(item.value)):
+        if self._predicting and item.is_top and _is_another_item(item, row):
+            return
+        for cell in filter(kind_of, cells_in(item.value)):
             is_original = is_about_the_row(key) and shown and not _is_other_file(cell, shown, items)
             if not is_original and items.media_kind(cell):
                 raise RowError("unread media", detail, f"Put it in an item, as in {_ROW}, or add {ignore}.")
@@ -149,11 +150,9 @@ class MatchReader(RowReader):
         if item.is_top and bound_keys({key: item.value}) and any(isinstance(part, Video) for part in shown):
             remedy = f'Put it beside its video, as in {{"video": ..., "start": ..., "end": ...}}, or add {ignore}.'
             raise RowError("unread clip", detail, remedy)
-        if key in ("label", "score") and item.is_top and not self._predicting and _denies(item.value, sides):
-            remedy = (
-                f"Keep only pairs that match, or list the others under `negatives`. If it is no verdict, add {ignore}."
-            )
-            raise RowError("pair marked as no match", detail, remedy)
+        if key in _VERDICTS and item.is_top and not self._predicting and _denies(item.value, sides):
+            remedy = "Keep only pairs that match, or list the others under `negatives`."
+            raise RowError("pair marked as no match", detail, f"{remedy} If it is no verdict, add {ignore}.")
 
 
 def _instruction(known: Watched) -> str | None:
@@ -168,18 +167,26 @@ def _instruction(known: Watched) -> str | None:
 def _one_item(finder: SideFinder, is_query: bool) -> Sides:
     """It stands in the place of the query."""
     known = finder.known
-    if is_query:
-        item = finder.query(with_loose_parts=True)
-    elif present(known, PARTS):
+    if is_query and (query := finder.query(with_loose_parts=True)):
+        return Sides(query)
+    if not is_query and present(known, PARTS):
         return Sides(("the row", known))
-    else:
-        item, *others = finder.documents("positive") or [None]  # type: ignore[assignment]
-        if others:
-            raise RowError("several documents", f"the row has {len(others) + 1}", "Give each a row of its own.")
-    for key in [] if item else finder.spare_keys()[:1]:
-        finder.items.notes.append(f"`{key}` is taken as the {'query' if is_query else 'document'}")
-        item = (key, finder.items.as_object(known.get(key), key))
-    return Sides(item)
+    if not is_query and (documents := finder.documents("positive")):
+        if len(documents) > 1:
+            raise RowError("several documents", f"the row has {len(documents)}", "Give each a row of its own.")
+        return Sides(documents[0])
+    if not (spare := finder.spare_keys()):
+        return Sides()
+    finder.items.notes.append(f"`{spare[0]}` is taken as the {'query' if is_query else 'document'}")
+    return Sides((spare[0], finder.items.as_object(known.get(spare[0]), spare[0])))
+
+
+def _is_another_item(unread: Unread, row: Row) -> bool:
+    """Where one item is embedded, the rest of a training row may stay beside it."""
+    if row.is_query:
+        return not unread.name.startswith(("query", *PARTS))
+    alone = Watched({unread.name: unread.value})
+    return bool(named(alone, "positive") or named(alone, "negative"))
 
 
 def _is_other_file(cell: Any, shown: list[Any], items: ItemReader) -> bool:
@@ -193,5 +200,4 @@ def _has_several_pages(row: Row) -> bool:
 def _denies(value: Any, sides: Sides) -> bool:
     """Beside a pair whose names do not say that it matches, any number but 1 is a grade."""
     verdict = str(value).strip().lower()
-    is_number = verdict.lstrip("-").replace(".", "", 1).replace(",", "", 1).isdigit()
-    return verdict in NO or sides.is_by_position and is_number and verdict not in _YES
+    return verdict in NO or sides.is_by_position and is_number(value) and verdict not in _YES

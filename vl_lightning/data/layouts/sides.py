@@ -6,14 +6,16 @@ from typing import Any
 
 from vl_lightning.data.layouts import keys
 from vl_lightning.data.layouts.items import PARTS, ItemReader
+from vl_lightning.data.layouts.leftovers import cells_in
 from vl_lightning.data.layouts.messages import as_messages
 from vl_lightning.data.layouts.remedies import columns_line, ignore_line, is_about_the_row
-from vl_lightning.data.layouts.values import is_blank, present, structure_in
+from vl_lightning.data.layouts.values import as_dicts, is_blank, present, structure_in
 from vl_lightning.data.layouts.watched import Watched, peek, watch
+from vl_lightning.data.media.kinds import kind_of
 from vl_lightning.errors import RowError
 
 QUERY = ("query", "anchor", "question")
-_PART = f"(?:_(?P<part>{'|'.join(PARTS)}))?"
+_PART = f"(?:_(?P<part>{'|'.join(PARTS)}))?(?:_paths?|_files?)?"
 _DOCUMENTS = r"(?:_?(?:passage|document|doc|ctx|context|page|example)s?)?"
 _NAMES = {
     "query": re.compile(f"(?P<stem>{'|'.join(QUERY)}){_PART}"),
@@ -41,7 +43,7 @@ def named(known: Watched, side: str) -> dict[str, dict[str | None, str]]:
     stems: dict[str, dict[str | None, str]] = {}
     for key in known:
         if (match := _NAMES[side].fullmatch(key)) and not _is_empty(peek(known, key)):
-            stems.setdefault(match["stem"], {})[match["part"]] = key
+            stems.setdefault(match["stem"], {}).setdefault(match["part"], key)
     return stems
 
 
@@ -65,7 +67,7 @@ class SideFinder:
         if not has_positive and spare:
             taken["the positive"] = key = spare.pop(0)
             sides.positives = self._listed(key)
-            others = [other for other in spare if other in self.known]
+            others = [other for other in spare if other in self.known and not is_number(peek(self.known, other))]
             sides.negatives += [item for other in others for item in self._negatives_like(key, other)]
             taken |= {"negatives": "`, `".join(others)} if others else {}
         if taken:
@@ -75,14 +77,16 @@ class SideFinder:
     def query(self, with_loose_parts: bool) -> tuple[str, Watched] | None:
         """Loose parts, such as a plain `image`, are the query's where the documents have keys of their own."""
         stem, parts = next(iter(named(self.known, "query").items()), ("query", {}))
-        if not parts and any(key in QUERY for key in self.order) and not present(self.known, PARTS):
-            raise RowError("empty item", "the query is empty", "Give it a text, an image or a video.")
-        loose = [key for key in PARTS if with_loose_parts or key in keys.CHAT or present(self.known, keys.CHAT)]
+        loose = PARTS if with_loose_parts or present(self.known, keys.CHAT) else ()
         item = self.items.as_object(self.known[parts[None]], stem) if None in parts else Watched()
         for part, key in [*parts.items(), *zip(loose, loose, strict=True)]:
             has_text = part in ("text", *keys.CHAT) and present(item, ("text", *keys.CHAT))
             if part and part not in item and not has_text and not _is_empty(peek(self.known, key)):
                 item[part] = self.known[key]
+                if None in parts and key in loose:
+                    self.items.notes.append(f"`{key}` is taken as a part of the query")
+        if not item and any(key in QUERY for key in self.order):
+            raise RowError("empty item", "the query is empty", "Give it a text, an image or a video.")
         return (stem, item) if item else None
 
     def documents(self, side: str) -> list[tuple[str, Watched]]:
@@ -104,12 +108,14 @@ class SideFinder:
     def spare_keys(self) -> list[str]:
         """Those that could be items, in their order. An empty cell keeps its place."""
         spare = []
+        has_embedded_file = any(isinstance(cell, bytes | dict) and kind_of(cell) for cell in cells_in(self.known))
         for key in self.order:
             value = peek(self.known, key)
             if key in self.known.read or key in _NO_ITEMS or any(name.fullmatch(key) for name in _NAMES.values()):
                 continue
             first_value = value[0] if isinstance(value, list) and value else value
-            is_media = self.items.media_kind(first_value) and self.items.exists(first_value)
+            # Beside an embedded file, a name that leads nowhere is that of its original.
+            is_media = kind_of(first_value) and (not has_embedded_file or self.items.exists(first_value))
             if not isinstance(first_value, int | float) and (is_media or not is_about_the_row(key)):
                 spare.append(key)
         return spare
@@ -117,8 +123,8 @@ class SideFinder:
     def _entries(self, key: str) -> list[Any]:
         """One for each document."""
         value = self.known.get(key)
-        if isinstance(value, str) and re.search("s$|^neg$|^pos$", key) and isinstance(structure_in(value), list):
-            self.known[key] = value = watch(structure_in(value))
+        if key.endswith("s") or key == "neg":
+            self.known[key] = value = watch(_as_entries(value, key))
         is_one = not isinstance(value, list) or as_messages(value) or key.endswith("_video")
         return [value] if is_one else value
 
@@ -134,6 +140,24 @@ class SideFinder:
             remedy = f"Name the positive, as in {columns_line({'positive': positive})}, or add {ignore_line(key)}."
             raise RowError("unclear columns", detail, remedy)
         return negatives
+
+
+def is_number(value: Any) -> bool:
+    """Also as a table's cell."""
+    return (
+        bool(re.fullmatch(r"[-+]?\d*[.,]?\d+", str(value).strip())) if isinstance(value, str | int | float) else False
+    )
+
+
+def _as_entries(value: Any, key: str) -> Any:
+    """A list may be written as JSON text, as an object of lists, or as numbered columns."""
+    if isinstance(value, str):
+        return parsed if isinstance(parsed := structure_in(value), list) else value
+    if not isinstance(value, dict) or kind_of(value) or "path" in value:
+        return value
+    if present(value, PARTS) and all(isinstance(column, list) for column in value.values()):
+        return value if present(value, ("images", "videos", *keys.CHAT)) else as_dicts(value, key)
+    return list(value.values()) if all(mark.isdigit() or len(mark) == 1 for mark in map(str, value)) else value
 
 
 def _is_empty(value: Any) -> bool:
