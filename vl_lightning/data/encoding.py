@@ -99,7 +99,7 @@ class Encoder:
     def next_question(self, turn: Turn, thinking: bool) -> Sample:
         """The tokens that follow an answer's end token: a user's turn, and the opening of the next answer."""
         turns = (Turn("user", ("x",)), Turn("assistant", ("x",)), turn)
-        whole = self._asking(turns, (), [self.planner.plan(part) for part in Row(turns).media], thinking)
+        whole = self.asking(turns, (), [self.planner.plan(part) for part in Row(turns).media], thinking)
         start = np.flatnonzero(whole.input_ids == self.vocabulary.ends[0])[-2] + 1
         return replace(whole, input_ids=whole.input_ids[start:], labels=whole.labels[start:], prompt_length=0)
 
@@ -128,8 +128,8 @@ class Encoder:
         is_prompt = self.takes == "prompts" and not predicting
         turns, answer = self._turns(row, predicting or is_prompt)
         if is_prompt:
-            sample = replace(self._prompt(row, media, True, self._thinking), row=row)
-            sample.columns = {str(key): value for key, value in row.fields.items() if not _holds_pixels(value)}
+            sample = replace(self.prompt(row, media, True, self._thinking), row=row)
+            sample.columns = _without_pixels(row.fields)
             sample.exchange = replace(self._exchange(row, media, True), columns=sample.columns)
         elif predicting or not self.token_loss or answer == len(turns):
             prompt_media = media[: len(Row(turns[:answer]).media)]
@@ -164,14 +164,17 @@ class Encoder:
         is_open = predicting or self.takes == "prompts"
         if row is None:
             return sample
-        prompt = self._prompt(row, sample.media, is_open, generation.thinking) if generation else None
-        return replace(sample, exchange=sample.exchange or self._exchange(row, sample.media, is_open), prompt=prompt)
+        prompt = self.prompt(row, sample.media, is_open, generation.thinking) if generation else None
+        exchange = sample.exchange or self._exchange(row, sample.media, is_open)
+        if predicting and self.takes == "prompts":  # for an environment
+            exchange = replace(exchange, columns=_without_pixels(row.fields))
+        return replace(sample, exchange=exchange, prompt=prompt)
 
-    def _prompt(self, row: Row, media: list[Media], is_open: bool, thinking: bool) -> Sample:
+    def prompt(self, row: Row, media: list[Media], is_open: bool, thinking: bool) -> Sample:
         turns, answer = self._turns(row, is_open)
-        return self._asking(turns[:answer], row.tools, media[: len(Row(turns[:answer]).media)], thinking)
+        return self.asking(turns[:answer], row.tools, media[: len(Row(turns[:answer]).media)], thinking)
 
-    def _asking(
+    def asking(
         self, turns: Sequence[Turn], tools: Sequence[dict[str, Any]], media: list[Media], thinking: bool
     ) -> Sample:
         ids, _, start = self.chat.encode(turns, tools, media, True, enable_thinking=thinking)
@@ -186,7 +189,9 @@ class Encoder:
         scale = next((pixels_per_unit(item, self.frontend) for item in media if not item.is_video), None)
         asked = self.chat.text_of(question, media)
         turns = tuple(self._with_boxes_written(turn, media) for turn in row.turns[:answer])
-        return Exchange(row.id, asked, references, row.spans, scale, row.group, options=row.options, turns=turns)
+        return Exchange(
+            row.id, asked, references, row.spans, scale, row.group, options=row.options, turns=turns, tools=row.tools
+        )
 
     def _with_boxes_written(self, turn: Turn, media: list[Media]) -> Turn:
         parts: list[Part] = []
@@ -268,6 +273,10 @@ def without_thinking(text: str) -> str:
     if "</think>" in text:
         return text.rpartition("</think>")[2].lstrip("\n")
     return "" if text.lstrip().startswith("<think>") else text
+
+
+def _without_pixels(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {str(key): value for key, value in fields.items() if not _holds_pixels(value)}
 
 
 def _holds_pixels(value: Any) -> bool:

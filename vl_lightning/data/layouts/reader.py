@@ -78,7 +78,7 @@ class RowReader:
         has_side = side is not None and pairs.keep_side(known, rejected=side == "rejected")
         if self._takes == "prompts":
             if not self._predicting:
-                prompts.refuse_tools(known, self._renamer.ignores)
+                prompts.refuse_tools(known, lambda path: self._renamer.ignores(path) or path[0] in self._columns)
             if reference := prompts.adopt_prompt_keys(known):
                 names["answer"] = reference
         self._settle_text(known, notes)
