@@ -109,7 +109,7 @@ class Distill(Objective):
         def mean(values: Tensor, weight: float) -> Term:
             return Term(scored.by_row(values), labels, step.labels, weight)
 
-        terms = {"divergence": mean(scored.of_logits * scored.pack.label_weights, 1.0)}
+        terms = {"distill_loss": mean(scored.of_logits * scored.pack.label_weights, 1.0)}
         if self.sft_weight:
             terms["sft_loss"] = mean(-scored.log_probs * scored.pack.label_weights, self.sft_weight)
         if not self.rollouts:
