@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vl_lightning.heads.base import Head, RowStates
     from vl_lightning.inference import Assistant, load
     from vl_lightning.module import VLModule
-    from vl_lightning.objectives import DPO, GRPO, KTO, SFT, Objective, Policy, Scored, Term
+    from vl_lightning.objectives import DPO, GRPO, KTO, SFT, Distill, Objective, Policy, Scored, Teacher, Term
     from vl_lightning.options import Checkpointing, Generation, Hub, LoRA, Optimizer, Scheduler, Source, Synthetic
     from vl_lightning.pack import Batch, StepTotals
     from vl_lightning.rollouts import VLLM, Drawn, Engine, Episode, Rollouts, Weights
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
-    "AdapterCheckpointIO", "Assistant", "Batch", "Checkpointer", "Checkpointing", "DPO", "Drawn", "Engine", "Episode",
-    "FSDP2Strategy", "GRPO", "Generation", "GroupBatchSampler", "Head", "Hub", "KTO", "LoRA", "Objective", "Optimizer",
-    "Policy", "Rollouts", "Row", "RowError", "RowStates", "SFT", "Sample", "Scheduler", "Scored", "Source",
-    "StepTotals", "Synthetic", "Term", "UserError", "VLDataModule", "VLLM", "VLModule", "Weights", "ZeroStrategy",
-    "load",
+    "AdapterCheckpointIO", "Assistant", "Batch", "Checkpointer", "Checkpointing", "DPO", "Distill", "Drawn", "Engine",
+    "Environment", "Episode", "FSDP2Strategy", "GRPO", "Generation", "GroupBatchSampler", "Gymnasium", "Head", "Hub",
+    "KTO", "LoRA", "Objective", "Optimizer", "Policy", "Rollouts", "Row", "RowError", "RowStates", "SFT", "Sample",
+    "Scheduler", "Scored", "Source", "StepTotals", "Synthetic", "Teacher", "Term", "UserError", "VLDataModule", "VLLM",
+    "VLModule", "Weights", "ZeroStrategy", "load",
 ]  # fmt: skip
 
 # Imported on first use, because torch and transformers take seconds to load.
@@ -42,10 +42,10 @@ _HOMES = {
     "heads.base": ["Head", "RowStates"],
     "inference": ["Assistant", "load"],
     "module": ["VLModule"],
-    "objectives": ["DPO", "GRPO", "KTO", "Objective", "Policy", "SFT", "Scored", "Term"],
+    "objectives": ["DPO", "Distill", "GRPO", "KTO", "Objective", "Policy", "SFT", "Scored", "Teacher", "Term"],
     "options": ["Checkpointing", "Generation", "Hub", "LoRA", "Optimizer", "Scheduler", "Source", "Synthetic"],
     "pack": ["Batch", "StepTotals"],
-    "rollouts": ["Drawn", "Engine", "Episode", "Rollouts", "VLLM", "Weights"],
+    "rollouts": ["Drawn", "Engine", "Environment", "Episode", "Gymnasium", "Rollouts", "VLLM", "Weights"],
     "strategies.fsdp": ["FSDP2Strategy"],
     "strategies.zero": ["ZeroStrategy"],
     "training.checkpointer": ["Checkpointer"],

@@ -205,7 +205,7 @@ class TrainingCLI(KitCLI):
     def _check(self, stage: str, *also_written: Path) -> None:
         """Before the rendezvous, so that a slow index times nobody out and a mistake is reported once."""
         self.model.trainer = self.trainer
-        self.datamodule.serve(self.model.data_needs(is_fit=stage == "fit"))
+        self.datamodule.serve(self.model.data_needs(is_fit=stage == "fit", is_predicting=stage == "predict"))
         self.datamodule.ready(stage)
         claim_files(Output(self.trainer, self.model.settings.predictions_path), stage, self.datamodule, *also_written)
 

@@ -182,7 +182,8 @@ class PagedDecoder:
     def _drop_finished(self) -> None:
         for sample in [sample for sample in (*self._seated, *self._waiting) if sample.draft.is_done]:
             prompt = sample.prompt
-            if sample.draft.goes_on and prompt.pages:
+            if sample.draft.goes_on:
+                self._write_prompts([prompt] if prompt.lacking else [], spare=0)  # it has ended with its first token
                 self._histories[sample.draft] = self._history_of(sample)
             self._seated.pop(sample, None)
             self._pool.release(sample.pages)

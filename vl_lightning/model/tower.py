@@ -12,7 +12,7 @@ from vl_lightning.batching.feature_cache import FeatureCache
 from vl_lightning.data.frontend import Frontend
 from vl_lightning.families.backbone import Backbone
 from vl_lightning.files import digest
-from vl_lightning.pack import Grid, Pack, normalize, upload
+from vl_lightning.pack import PASSING, Grid, Pack, normalize, upload
 
 
 class Tower:
@@ -56,9 +56,11 @@ class Tower:
             keys = [item.key for item in missing]
             tokens = [item.tokens for item in missing]
             features |= zip(keys, fresh.split(tokens, dim=1), strict=True)
-            if cache and not cache.is_full:
-                for key, stored in zip(keys, fresh.cpu().split(tokens, dim=1), strict=True):
-                    cache.put(key, stored)
+            lasting = [key for key in keys if not key.startswith(PASSING)]
+            if cache and lasting and not cache.is_full:
+                on_host = dict(zip(keys, fresh.cpu().split(tokens, dim=1), strict=True))
+                for key in lasting:
+                    cache.put(key, on_host[key])
         elif self.sharded or not features and (self.mergers_train or not self.is_frozen):
             # One blank token, which no position reads, keeps the calls and the gradients of all ranks alike.
             side = self.frontend.merge

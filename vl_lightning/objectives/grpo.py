@@ -18,8 +18,11 @@ from vl_lightning.rewards.base import Reward
 from vl_lightning.rewards.rows import require_usable
 from vl_lightning.rewards.weighted import Rewards
 from vl_lightning.rollouts import Engine, EngineError, Rollouts
+from vl_lightning.rollouts.agent import USUAL_TIMEOUT, USUAL_TURNS, Agent
+from vl_lightning.rollouts.environment import Environment, EnvironmentReward
 
 _LARGEST_EXPONENT = 20.0
+_FREE_TO_CHANGE = ("reward_timeout", "call_timeout", "engine", "importance_cap", "max_sampler_gap")  # on a resume
 _SAMPLED = "sampled_log_probs"
 _KEPT = {"old_log_probs": "old", "engine_gaps": "engine_gaps"}
 """The names in a checkpoint, and in a pack's extras, of what the later updates on the same samples need."""
@@ -32,7 +35,7 @@ class GRPO(Objective):
         rewards: Names of metrics, `format`, functions or their import paths, a `Judge`, or another trainer's reward
             in its wrapper, as in {from_trl: trl.rewards.accuracy_reward}.
         generations: Samples for each prompt.
-        max_new_tokens: The longest sample.
+        max_new_tokens: The longest sample; with an environment or tools, the longest turn.
         temperature: Of the sampling, and of the probabilities that train.
         beta: Adds this much KL divergence from the weights that the run started from.
         reward_weights: One for each reward. Null: 1 each.
@@ -49,6 +52,10 @@ class GRPO(Objective):
         importance_cap: With an engine, each token counts by its probability in training over that in the engine, up
             to this.
         max_sampler_gap: With an engine, stop at the first step if its log-probabilities differ by more, on average.
+        environment: An `Environment` class or one written for TRL, or its import path. Its reward joins the others.
+        tools: Functions that the model may call, their import paths, or zoom.
+        max_turns: With an environment or tools: the most turns of the model in an episode.
+        call_timeout: Seconds after which one call of the environment or a tool ends its episode.
     """
 
     takes = "prompts"
@@ -57,7 +64,8 @@ class GRPO(Objective):
 
     def __init__(
         self,
-        rewards: list[str | dict | Callable[..., Any] | Reward | Judge],  # a bare dict, which the parser leaves alone
+        # Bare dicts, which the parser leaves alone.
+        rewards: list[str | dict | Callable[..., Any] | Reward | Judge] | None = None,
         generations: int = 8,
         max_new_tokens: int = 256,
         temperature: float = 1.0,
@@ -76,28 +84,52 @@ class GRPO(Objective):
         engine: Engine | None = None,
         importance_cap: float = 2.0,
         max_sampler_gap: float = 0.2,
+        environment: str | dict | Callable[..., Any] | Environment | None = None,
+        tools: list[str | dict | Callable[..., Any]] | None = None,
+        max_turns: int = USUAL_TURNS,
+        call_timeout: float = USUAL_TIMEOUT,
     ) -> None:
         require(generations >= 2, f"model.objective.generations is {generations}; a group needs at least 2 samples.")
         require_positive("model.objective", max_new_tokens=max_new_tokens, temperature=temperature, updates=updates)
         require_positive("model.objective", clip=clip, clip_high=clip_high, reward_timeout=reward_timeout)
-        require_positive("model.objective", max_sampler_gap=max_sampler_gap)
+        require_positive("model.objective", max_sampler_gap=max_sampler_gap, call_timeout=call_timeout)
         require(importance_cap >= 1, f"model.objective.importance_cap is {importance_cap}; it must be 1 or more.")
         require(beta >= 0, f"model.objective.beta is {beta}; it must be 0 or more.")
         require_choice("model.objective.loss", loss, ("dapo", "grpo", "dr_grpo"))
         require_choice("model.objective.ratio", ratio, ("token", "sequence"))
         are_texts = isinstance(stop, list | tuple) and all(isinstance(text, str) and text for text in stop)
         require(stop is None or are_texts, 'model.objective.stop must be a list of texts, such as ["</answer>"].')
-        require(rewards, "model.objective.rewards must be a list, such as [exact_match, my_module.short].")
-        self.rewards = Rewards(rewards, reward_weights, reward_timeout)
-        self.init_args["rewards"] = [reward.stored for reward in self.rewards.each]
-        for name in ("reward_timeout", "engine", "importance_cap", "max_sampler_gap"):  # a resume may change them
+        agent = Agent(environment, tools or [], max_turns, call_timeout) if environment is not None or tools else None
+        require(
+            agent or (max_turns, call_timeout) == (USUAL_TURNS, USUAL_TIMEOUT),
+            "model.objective.max_turns and call_timeout need an `environment` or `tools`.",
+        )
+        environments = agent.environments if agent else None
+        self.rewards = Rewards([] if rewards is None else rewards, reward_weights, reward_timeout)
+        if rewards:
+            self.init_args["rewards"] = [reward.stored for reward in self.rewards.each]
+        if environments and environments.gives_reward:
+            self.rewards = Rewards(
+                [*self.rewards.each, EnvironmentReward()], [*self.rewards.weights, 1], reward_timeout
+            )
+        require(
+            self.rewards.each,
+            "model.objective.rewards must be a list, such as [exact_match, my_module.short], unless an environment "
+            "gives a reward.",
+        )
+        if agent and tools:
+            self.init_args["tools"] = agent.stored_tools
+        if environments:
+            self.init_args["environment"] = environments.stored
+        for name in _FREE_TO_CHANGE:
             self.init_args.pop(name, None)
         engine = engine and configured(Engine, engine, "model.objective.engine")
+        grading = (updates, scale_rewards, drop_truncated)
         self.rollouts = self.rollouts_class(
-            self.rewards, generations, max_new_tokens, temperature, updates, scale_rewards, drop_truncated, engine
+            self.rewards, generations, max_new_tokens, temperature, *grading, engine, list(stop or ()), agent
         )
-        self.rollouts.stop = list(stop or ())
-        self.columns = tuple(name for reward in self.rewards.each for name in reward.columns)
+        of_rewards = [name for reward in self.rewards.each for name in reward.columns]
+        self.columns = (*of_rewards, *(environments.columns if environments else ()))
         self.beta = beta
         self.uses_reference = beta > 0
         self.kind = loss
@@ -108,6 +140,8 @@ class GRPO(Objective):
 
     def variants(self, row: Row) -> list[Row]:
         require_usable(row, self.rewards.each)
+        if self.rollouts.agent:
+            self.rollouts.agent.require_usable(row)
         return [row]
 
     def learns_from(self, sample: Sample) -> bool:
@@ -187,7 +221,7 @@ class GRPO(Objective):
             losses = losses + self.beta * divergence
             terms["kl"] = logged(divergence)
         sums = scored.by_row(losses) / row_lengths if self.kind == "grpo" else scored.by_row(losses)
-        divisors = {"dapo": step.labels, "grpo": step.rows, "dr_grpo": step.rows * self.rollouts.max_new_tokens}
+        divisors = {"dapo": step.labels, "grpo": step.rows, "dr_grpo": step.rows * self.rollouts.most_sampled}
         divisor = divisors[self.kind]
         share = divisor / max(step.rows - step.idle, 1)  # so that the log's mean is over the step's divisor too
         return {"loss": Term(sums, [share] * len(lengths), divisor)} | terms

@@ -37,6 +37,8 @@ class Reward:
     """Those of them that it cannot do without."""
     compares = False
     """It is known to compare an answer with the row's reference."""
+    reads_episodes = False
+    """It cannot grade an answer that was not played out."""
     is_built_in = False
     """It neither fails nor hangs, and reads nothing but the answer and the references."""
     costs = False

@@ -12,6 +12,7 @@ from vl_lightning.metrics.calling import WrongResult
 from vl_lightning.rewards.base import KEY, Reward, Step
 from vl_lightning.rewards.finding import Found
 
+OF_EPISODES = ("episodes", "environments")
 _REFERENCE_NAMES = {"references", "reference", "solution", "answer", "answers", "ground_truth", "reward_model"}
 
 
@@ -54,7 +55,7 @@ class Parameters:
 
 
 class FunctionReward(Reward):
-    given: Iterable[str] = ("completions", "completion_ids", "prompts", "references", "images")
+    given: Iterable[str] = ("completions", "completion_ids", "prompts", "references", "images", *OF_EPISODES)
     """The arguments that are no columns."""
 
     def __init__(self, found: Found, by_position: int = 0) -> None:
@@ -69,6 +70,7 @@ class FunctionReward(Reward):
         self.parameters = Parameters(found.function, by_position)
         self.columns = [name for name in self.parameters.names if name not in self.given]
         self.required = [name for name in self.parameters.required if name not in self.given]
+        self.reads_episodes = any(name in OF_EPISODES for name in self.parameters.names)
         self.compares = bool(_REFERENCE_NAMES.intersection(self.parameters.names))
 
     def grade(self, answers: Sequence[Answer], step: Step) -> Any:
@@ -84,6 +86,9 @@ class FunctionReward(Reward):
         """With None for a row that lacks one."""
         names = dict.fromkeys([*(name for answer in answers for name in answer.columns), *self.required])
         columns: dict[str, Any] = {name: [answer.columns.get(name) for answer in answers] for name in names}
+        if any(answer.episode for answer in answers) or self.reads_episodes:
+            columns["episodes"] = [answer.episode for answer in answers]
+            columns["environments"] = [answer.episode and answer.episode.environment for answer in answers]
         has_media = any(not isinstance(part, str) for answer in answers for turn in answer.turns for part in turn.parts)
         if "images" in self.parameters.names:
             columns["images"] = list(Pictures(answers))

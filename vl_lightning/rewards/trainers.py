@@ -15,7 +15,7 @@ from vl_lightning.metrics.calling import WrongResult
 from vl_lightning.metrics.judge import without_secrets
 from vl_lightning.rewards.base import KEY, Reward, Step
 from vl_lightning.rewards.finding import Found, Named, find
-from vl_lightning.rewards.functions import FunctionReward, Parameters, Pictures
+from vl_lightning.rewards.functions import OF_EPISODES, FunctionReward, Parameters, Pictures
 
 
 def from_trl(function: Named) -> Reward:
@@ -76,10 +76,12 @@ class _Trl(FunctionReward):
     def _exchange(self, answer: Answer) -> tuple[Any, Any]:
         """TRL gives texts where a record's `prompt` is a text, and otherwise messages."""
         prompt = answer.columns.get("prompt")
-        if isinstance(prompt, str) and not self._wants_messages:
+        played = answer.episode.messages if answer.episode else []
+        if isinstance(prompt, str) and not self._wants_messages and len(played) < 2:
             return answer.question, answer.prediction
-        messages = deepcopy(prompt) if isinstance(prompt, list) else _messages(answer, with_tags=False)
-        return messages, [{"role": "assistant", "content": answer.prediction}]
+        asked = _messages(answer, with_tags=False)[: len(answer.turns) - max(len(played) - 1, 0)]
+        completion = played or [{"role": "assistant", "content": answer.prediction}]
+        return deepcopy(prompt) if isinstance(prompt, list) else asked, completion
 
     def advice(self, error: BaseException | None) -> str:
         if "string indices" in str(error):
@@ -88,7 +90,7 @@ class _Trl(FunctionReward):
 
 
 class _Swift(FunctionReward):
-    given = ("images", "messages", "trainer_state", "response_token_ids")
+    given = ("images", "messages", "trainer_state", "response_token_ids", *OF_EPISODES)
 
     def grade(self, answers: Sequence[Answer], step: Step) -> Any:
         arguments = self.columns_of(answers)

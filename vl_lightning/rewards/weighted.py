@@ -37,6 +37,15 @@ class Rewarded:
     logged: dict[str, list[float]] = field(default_factory=dict)
     """What the rewards have reported besides."""
 
+    def among(self, count: int, places: list[int]) -> "Rewarded":
+        """As the rewards of so many answers, of which it has those at these places."""
+        shape = (count, self.values.shape[1])
+        wider = Rewarded(np.full(shape, np.nan), np.zeros(shape, bool), np.zeros(shape, bool), self.causes, self.logged)
+        wider.values[places] = self.values
+        wider.failed[places] = self.failed
+        wider.retried[places] = self.retried
+        return wider
+
 
 class Rewards:
     def __init__(self, given: Sequence[Given], weights: Sequence[float] | None = None, timeout: float = 120.0) -> None:

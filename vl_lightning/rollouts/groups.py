@@ -46,6 +46,9 @@ def figures(groups: Groups, rewards: Rewards) -> dict[str, float]:
     means = {name: float(np.nanmean(found)) for name, found in by_name.items() if not np.isnan(found).all()}
     if any(answer.entropies for answer in answers):
         means["entropy"] = sum(sum(answer.entropies) for answer in answers) / tokens
+    episodes = [answer.transcript.figures() for answer in answers if answer.transcript]
+    for name in episodes[0] if episodes else ():
+        means[name] = float(np.mean([of_episode[name] for of_episode in episodes]))
     if rewards.each:
         means["flat_groups"] = float(np.mean([not advantages(group, False).any() for group in totals]))
     return means | {
@@ -55,7 +58,7 @@ def figures(groups: Groups, rewards: Rewards) -> dict[str, float]:
 
 
 def shown(groups: Groups, rewards: Rewards) -> list[dict[str, Any]]:
-    """For the report, as JSON values."""
+    """For the report. But for the episodes, these are JSON values."""
     entries = []
     for (number, _), group in groups.items():
         samples = []
@@ -64,7 +67,8 @@ def shown(groups: Groups, rewards: Rewards) -> list[dict[str, Any]]:
                 name: value for name, value in zip(rewards.names, values.tolist(), strict=True) if not math.isnan(value)
             }
             reward = float(total) if parts else None
-            samples.append({"text": answer.text, "truncated": answer.truncated, "reward": reward, "rewards": parts})
+            sample = {"text": answer.text, "truncated": answer.truncated, "reward": reward, "rewards": parts}
+            samples.append(sample | {"episode": answer.transcript})
         entries.append({"number": number, "samples": samples})
     return entries
 

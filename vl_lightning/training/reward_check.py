@@ -13,6 +13,7 @@ from vl_lightning.metrics import Answer, Scorer
 from vl_lightning.metrics.text import json_in
 from vl_lightning.rewards import probes
 from vl_lightning.rewards.base import JudgeReward, Reward
+from vl_lightning.rewards.functions import FunctionReward
 from vl_lightning.rewards.weighted import Rewards, joined
 from vl_lightning.rollouts import Rollouts
 from vl_lightning.training.references import encoder_of, own_answer, rewritten, spread, spread_numbers, wrong_units
@@ -30,8 +31,8 @@ class Findings:
 
 def score_references(rollouts: Rollouts, dataset: Dataset, most: int) -> None:
     """Refuses a reward that lacks a column, or fails on all of a few rows."""
-    rewards = rollouts.rewards
-    _require_columns(rewards, dataset)
+    _require_columns(rollouts.rewards, dataset)
+    rewards = _of_answers_alone(rollouts)
     if fault := wrong_units(_built_in_names(rewards), dataset, spread_numbers(dataset, most)):
         raise UserError(fault)
     _require_some_value(rewards, spread(dataset, most))
@@ -52,12 +53,14 @@ def _require_some_value(rewards: Rewards, rows: list[Answer]) -> None:
 
 
 def check_rewards(rollouts: Rollouts, dataset: Dataset) -> Findings:
-    rewards = rollouts.rewards
-    _require_columns(rewards, dataset)
+    _require_columns(rollouts.rewards, dataset)
+    rewards = _of_answers_alone(rollouts)
     findings = Findings()
+    if not rewards.each:
+        return findings
     rows = spread(dataset, _ROWS_TO_PROBE)
     applies = _score_all(rewards, dataset, findings)
-    if applies is not None and not applies.all():
+    if applies is not None and not applies.all() and len(rewards.each) == len(rollouts.rewards.each):
         number = int(np.argmin(applies))
         findings.faults.append(
             f"No reward applies to {np.count_nonzero(~applies):,} row(s), such as {dataset.where(number)}"
@@ -87,6 +90,19 @@ def check_metrics(scorer: Scorer, dataset: Dataset) -> Findings:
         if not findings.faults:
             _probe(judges, rows, dataset, 1, findings)
     return findings
+
+
+def _of_answers_alone(rollouts: Rollouts) -> Rewards:
+    """Those that can grade a reference. In an agent's run, one that takes any argument may read the episode."""
+    rewards = rollouts.rewards
+    places = []
+    for place, reward in enumerate(rewards.each):
+        is_plain = (
+            not isinstance(reward, FunctionReward) or type(reward) is FunctionReward and not reward.parameters.takes_all
+        )
+        if not reward.reads_episodes and (is_plain or not rollouts.agent):
+            places.append(place)
+    return Rewards([rewards.each[place] for place in places], list(rewards.weights[places]), rewards.timeout)
 
 
 def _score_all(rewards: Rewards, dataset: Dataset, findings: Findings) -> np.ndarray | None:

@@ -1,6 +1,6 @@
 """Rows -> samples -> packs -> the model's outputs. Only this reads what an objective needs, and keeps ranks in step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,12 +19,12 @@ from vl_lightning.files import seed_of
 from vl_lightning.model.log_probs import Reader
 from vl_lightning.model.network import Network, Outputs
 from vl_lightning.model.sampling import Request
+from vl_lightning.model.turns import TurnSampler
 from vl_lightning.objectives import Term, Terms
 from vl_lightning.options import Generation
 from vl_lightning.pack import Batch, Generated, Pack, StepTotals, upload
-from vl_lightning.rollouts import Episode, Rollouts, Weights
-from vl_lightning.rollouts.local import LocalEngine
-from vl_lightning.rollouts.playing import Moment
+from vl_lightning.rollouts import Rollouts, Weights
+from vl_lightning.rollouts.playing import Moment, Venue
 from vl_lightning.strategies.frozen import FrozenModel
 from vl_lightning.strategies.placement import Placement, from_every_rank
 from vl_lightning.strategies.reference import Reference, StartingWeights
@@ -123,13 +123,16 @@ class Step:
         objective = self.settings.objective
         if batches[0].pack.prompts:
             self._answer(batches)
-        if self.split == "predict":
+        if self.split == "predict" and not self.data.needs.sends_samples("predict"):
             return
         for batch in batches:
             self._repacker.take_media(batch.pack)
         if objective.takes == "matches":
             least = self.data.pace.given_accumulation if self._is_training else 1
             spread_items(batches, self._repacker, least, self.data.trainer.global_rank, from_every_rank)
+        if objective.rollouts and self.split == "predict":
+            self._play(objective.rollouts, batches)
+            return
         if objective.rollouts and not self._is_training:
             self._judge(objective.rollouts, batches)
             if objective.rollouts.rewards.each:  # they score it, in place of the loss
@@ -173,56 +176,52 @@ class Step:
         self, packs: list[Pack], seeds: list[list[int]], copies: int, options: Generation
     ) -> list[list[list[Generated]]]:
         """By pack, place and copy."""
-        is_sharded = self.placement.shards_weights
-        used = [number for number, pack in enumerate(packs) if pack.rows or is_sharded]
-        all_ranks = from_every_rank if is_sharded else None
-        request = Request(self.data.encoder.vocabulary, options, [seeds[number] for number in used], copies, all_ranks)
+        used = [number for number, pack in enumerate(packs) if pack.rows or self.placement.shards_weights]
+        request = self._request(options, [seeds[number] for number in used], copies)
         cache = self.data.feature_caches.get(self.split)
         drawn = self.network.sample([packs[number] for number in used], cache, request, self._keeps_features)
         by_pack = dict(zip(used, drawn, strict=True))
         return [by_pack.get(number, []) for number in range(len(packs))]
 
-    def _sample(
-        self, prompts: list[Sample], seeds: list[int], copies: int, options: Generation
-    ) -> list[list[Generated]]:
-        placed = self._repacker.to_answer(prompts, copies, options.longest)
-        by_pack = [[seeds[place] for place in places] for _, places in placed]
-        drawn = self._draw([pack for pack, _ in placed], by_pack, copies, options)
-        answers: dict[int, list[Generated]] = {}
-        for (pack, places), of_pack in zip(placed, drawn, strict=True):
-            self._repacker.take_media(pack)
-            answers |= dict(zip(places, of_pack, strict=True))
-        return [answers[place] for place in range(len(prompts))]
+    def _request(self, options: Generation, seeds: list[list[int]], copies: int) -> Request:
+        all_ranks = from_every_rank if self.placement.shards_weights else None
+        return Request(self.data.encoder.vocabulary, options, seeds, copies, all_ranks, rated=not self._is_training)
+
+    @property
+    def _venue(self) -> Venue:
+        def drawer(options: Generation, copies: int, goes_on: bool) -> TurnSampler:
+            cache = self.data.feature_caches.get(self.split)
+            request = self._request(options, [], copies)
+            return TurnSampler(self.network, self._repacker, cache, self._keeps_features, request, goes_on)
+
+        return Venue(self.data.encoder, self.data.max_length, drawer)
 
     def _moment(self, rollouts: Rollouts) -> Moment:
         data = self.data
         trainer = data.trainer
         step = trainer.global_step if self._is_training else self.tally.step
-
-        def play(
-            prompts: Sequence[Sample], seeds: Sequence[int], copies: int, options: Generation
-        ) -> list[list[Episode]]:
-            local = LocalEngine(self._sample, options, self._largest)
-            engine = rollouts.engine if rollouts.engine and self._is_training else local
-            engine.update(Weights(step, self.save_weights))
-            episodes = [
-                [Episode(prompt, seed, copy, engine, options, data.encoder) for copy in range(copies)]
-                for prompt, seed in zip(prompts, seeds, strict=True)
-            ]
-            local.run([rollouts.play_out(episode) for of_prompt in episodes for episode in of_prompt])
-            return episodes
-
+        total_steps = data.pace.total_steps if trainer.state.fn == "fit" else 0
         return Moment(
             step=step,
             step_in_epoch=data.pace.position()[1] if self._is_training else 0,
-            total_steps=data.pace.total_steps if trainer.state.fn == "fit" else 0,  # type: ignore[arg-type]
+            total_steps=total_steps,  # type: ignore[arg-type]
             seed=run_seed(),
             rank=trainer.global_rank,
             state=self.state,
             where=data.dataset(self.split).where,
             from_every_rank=from_every_rank,
-            play=play,
+            venue=self._venue,
+            weights=Weights(step, self.save_weights),
+            shows=step + rollouts.updates >= total_steps or step % _STEPS_BETWEEN_SAMPLES < rollouts.updates,
         )
+
+    def _play(self, rollouts: Rollouts, batches: list[Batch]) -> None:
+        """An agent's predictions."""
+        prompts = [sample for batch in batches for sample in batch.samples]
+        seeds = [seed_of(run_seed(), prompt.number) for prompt in prompts]
+        answers = iter(rollouts.answers(prompts, seeds, self.data.generation, self._venue))
+        for batch in batches:
+            batch.answers = [next(answers) for _ in batch.samples]
 
     def _judge(self, rollouts: Rollouts, batches: list[Batch]) -> None:
         prompts = [sample for batch in batches for sample in batch.samples]
@@ -245,9 +244,8 @@ class Step:
         now = self._moment(rollouts)
         rolled = rollouts.roll(prompts, now, self.data.generation.thinking)
         self.tally.figures |= {"loss": 0.0} | rolled.figures
-        is_last = now.step + rollouts.updates >= now.total_steps
         output = Output(self.data.trainer)
-        if rolled.shown and output.writes and (is_last or now.step % _STEPS_BETWEEN_SAMPLES < rollouts.updates):
+        if rolled.shown and output.writes:
             write_samples(output.folder, now.step, rolled.shown, self.data.dataset("train"))
 
         samples = [sample for of_prompt in rolled.samples for sample in of_prompt]

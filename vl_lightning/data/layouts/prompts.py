@@ -52,8 +52,9 @@ def refuse_tools(known: Record, is_ignored: Callable[[tuple[str, ...]], bool]) -
     if not str(peek(known, "agent_name") or "single_turn").startswith("single_turn"):
         needs.append(("agent_name",))
     if names := [".".join(path) for path in needs if not is_ignored(path)]:
-        detail = f"the row asks for tools in `{'` and `'.join(names)}`, and this run makes no tool calls"
-        raise RowError("tools not run", detail, f"To train on single answers without them, add {ignore_line(*names)}.")
+        detail = f"the row asks for tools in `{'` and `'.join(names)}`, and nothing in this run reads that"
+        remedy = f"Let an environment's `reset` name these keys, or to train without them add {ignore_line(*names)}."
+        raise RowError("tools not run", detail, remedy)
 
 
 def _has_entries(value: Any) -> bool:
