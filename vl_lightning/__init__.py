@@ -13,10 +13,22 @@ if TYPE_CHECKING:
     from vl_lightning.heads.base import Head, RowStates
     from vl_lightning.inference import Assistant, load
     from vl_lightning.module import VLModule
-    from vl_lightning.objectives import DPO, GRPO, KTO, SFT, Distill, Objective, Policy, Scored, Teacher, Term
+    from vl_lightning.objectives import (
+        DPO,
+        GRPO,
+        KTO,
+        SFT,
+        Contrastive,
+        Distill,
+        Objective,
+        Policy,
+        Scored,
+        Teacher,
+        Term,
+    )
     from vl_lightning.options import Checkpointing, Generation, Hub, LoRA, Optimizer, Scheduler, Source, Synthetic
     from vl_lightning.pack import Batch, StepTotals
-    from vl_lightning.rollouts import VLLM, Drawn, Engine, Episode, Rollouts, Weights
+    from vl_lightning.rollouts import VLLM, Drawn, Engine, Environment, Episode, Gymnasium, Rollouts, Weights
     from vl_lightning.strategies.fsdp import FSDP2Strategy
     from vl_lightning.strategies.zero import ZeroStrategy
     from vl_lightning.training.checkpointer import Checkpointer
@@ -24,11 +36,11 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
-    "AdapterCheckpointIO", "Assistant", "Batch", "Checkpointer", "Checkpointing", "DPO", "Distill", "Drawn", "Engine",
-    "Environment", "Episode", "FSDP2Strategy", "GRPO", "Generation", "GroupBatchSampler", "Gymnasium", "Head", "Hub",
-    "KTO", "LoRA", "Objective", "Optimizer", "Policy", "Rollouts", "Row", "RowError", "RowStates", "SFT", "Sample",
-    "Scheduler", "Scored", "Source", "StepTotals", "Synthetic", "Teacher", "Term", "UserError", "VLDataModule", "VLLM",
-    "VLModule", "Weights", "ZeroStrategy", "load",
+    "AdapterCheckpointIO", "Assistant", "Batch", "Checkpointer", "Checkpointing", "Contrastive", "DPO", "Distill",
+    "Drawn", "Engine", "Environment", "Episode", "FSDP2Strategy", "GRPO", "Generation", "GroupBatchSampler",
+    "Gymnasium", "Head", "Hub", "KTO", "LoRA", "Objective", "Optimizer", "Policy", "Rollouts", "Row", "RowError",
+    "RowStates", "SFT", "Sample", "Scheduler", "Scored", "Source", "StepTotals", "Synthetic", "Teacher", "Term",
+    "UserError", "VLDataModule", "VLLM", "VLModule", "Weights", "ZeroStrategy", "load",
 ]  # fmt: skip
 
 # Imported on first use, because torch and transformers take seconds to load.
@@ -42,7 +54,19 @@ _HOMES = {
     "heads.base": ["Head", "RowStates"],
     "inference": ["Assistant", "load"],
     "module": ["VLModule"],
-    "objectives": ["DPO", "Distill", "GRPO", "KTO", "Objective", "Policy", "SFT", "Scored", "Teacher", "Term"],
+    "objectives": [
+        "Contrastive",
+        "DPO",
+        "Distill",
+        "GRPO",
+        "KTO",
+        "Objective",
+        "Policy",
+        "SFT",
+        "Scored",
+        "Teacher",
+        "Term",
+    ],
     "options": ["Checkpointing", "Generation", "Hub", "LoRA", "Optimizer", "Scheduler", "Source", "Synthetic"],
     "pack": ["Batch", "StepTotals"],
     "rollouts": ["Drawn", "Engine", "Environment", "Episode", "Gymnasium", "Rollouts", "VLLM", "Weights"],

@@ -40,6 +40,7 @@ def write_sheet(data: VLDataModule, split: str, path: Path) -> int:
 
 
 def _picture(data: VLDataModule, sample: Sample, augmented: bool) -> Image.Image:
+    sample = next(variant for variant in (sample, *sample.others) if variant.media)
     media = min(sample.media, key=lambda item: item.is_video)
     patches = data.transform.load(run_seed(), media, 0) if augmented and data.transform else media.load()
     pixels = data.frontend.picture(patches, media.grid)

@@ -66,7 +66,10 @@ class Averaging(Callback):
         self.inner.on_train_batch_end(trainer, self._stand_in, *details)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        count = int(self._model.n_averaged)
         self.inner.on_train_epoch_end(trainer, self._stand_in)
+        if int(self._model.n_averaged) != count:  # these are not the weights that were just validated
+            self._trained.set_calibration({})
 
     def on_validation_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._trained.averages:
