@@ -56,9 +56,14 @@ class DataNeeds:
         return of_teacher + self.objective.review(train.notes, rows_in_step)
 
     def to_sample(self, split: str) -> int:
-        """The tokens that rolling out may add to a row."""
+        """The tokens that rolling out may add to a row; for an agent, in its first turn."""
         rollouts = self.objective.rollouts
-        return rollouts.max_new_tokens if rollouts and split != "predict" else 0
+        return rollouts.max_new_tokens if rollouts and (split != "predict" or self.is_agent) else 0
+
+    @property
+    def is_agent(self) -> bool:
+        """Its episodes may grow to `data.max_length`, and its predictions are episodes too."""
+        return bool(self.objective.rollouts and self.objective.rollouts.agent)
 
     @property
     def copies(self) -> int:
@@ -72,7 +77,7 @@ class DataNeeds:
 
     def sends_samples(self, split: str) -> bool:
         """Whether batches bring their samples, and not only their packs."""
-        return split != "predict" and (self.objective.prepares or self.objective.rollouts is not None)
+        return bool(self.to_sample(split)) or split != "predict" and self.objective.prepares
 
     def sends_pngs(self, split: str) -> bool:
         """Whether those samples bring their pictures, for an engine."""

@@ -63,6 +63,8 @@ def describe_run(
         stored["uses_reference"] = True
     if data.needs.embeds:
         stored["embeds"] = True
+    if data.needs.is_agent:
+        stored["max_length"] = data.max_length
     if data.needs.knows_captions or TEXT_AS_CAPTION in data.dataset("train").notes:
         stored["text_is_caption"] = True
     description = replace(data.needs.tuning.description(folder, stored), templates=data.templates, rows=data.kept_rows)

@@ -8,6 +8,7 @@ from vl_lightning.metrics.direction import is_of_one_part
 from vl_lightning.objectives import SFT
 from vl_lightning.strategies.placement import placement_of
 from vl_lightning.training.checkpointer import checkpointer_of
+from vl_lightning.training.episode_check import require_playable
 from vl_lightning.training.precision import base_dtype
 from vl_lightning.training.reward_check import score_references, try_judges
 from vl_lightning.training.settings import Settings
@@ -83,6 +84,7 @@ def _check_scoring(trainer: Trainer, settings: Settings, data: VLDataModule) -> 
     splits = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"]}.get(trainer.state.fn or "", [])
     for split in filter(data.has, splits):
         if settings.objective.rollouts:
+            require_playable(settings.objective.rollouts, data, split)
             score_references(settings.objective.rollouts, data.dataset(split), _ROWS_TO_REWARD)
         if split != "train":
             try_judges(settings.scorer, data.dataset(split))
