@@ -24,6 +24,7 @@ from vl_lightning.console import say
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.encoding import ChatSource, Encoder
 from vl_lightning.data.fitting import fitting_limits
+from vl_lightning.data.layouts.matches import HAS_NEGATIVES
 from vl_lightning.data.parallel import usable_cpus
 from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.sources import SourceOpener, as_sources, held_tables
@@ -419,6 +420,8 @@ class VLDataModule(LightningDataModule):
         if split == "train" and (
             self.pace.epochs * self.needs.updates > 1 or dataset.weights[dataset.columns["media_key"] != 0].max() > 1
         ):
+            return True
+        if HAS_NEGATIVES in dataset.notes:  # as a rule they are other rows' positives
             return True
         return split == "val" and self.trainer.state.fn == "fit" or dataset.repeats_media
 

@@ -22,6 +22,8 @@ _MOST_KEYS = 100
 
 def statistics(dataset: Dataset) -> dict[str, Any]:
     tokens = dataset.columns["tokens"]
+    if dataset.columns["others"].any() and not dataset.columns["labels"].any():  # queries, with their documents
+        tokens = tokens + dataset.columns["other_tokens"]
     low = int(tokens.min()) if len(tokens) else 0
     high = int(tokens.max(initial=-1))
     width = max(1, -(-(high - low + 1) // 8))

@@ -96,13 +96,6 @@ class Encoder:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.chat.tokenizer, self.frontend.markers)
 
-    def next_question(self, turn: Turn, thinking: bool) -> Sample:
-        """The tokens that follow an answer's end token: a user's turn, and the opening of the next answer."""
-        turns = (Turn("user", ("x",)), Turn("assistant", ("x",)), turn)
-        whole = self.asking(turns, (), [self.planner.plan(part) for part in Row(turns).media], thinking)
-        start = np.flatnonzero(whole.input_ids == self.vocabulary.ends[0])[-2] + 1
-        return replace(whole, input_ids=whole.input_ids[start:], labels=whole.labels[start:], prompt_length=0)
-
     def encode(self, row: Row, predicting: bool = False) -> Sample:
         sample = self.encode_with(self.planner, row, predicting)
         room = self._preprocessing.fit_tokens

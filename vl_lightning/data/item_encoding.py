@@ -66,9 +66,8 @@ class ItemEncoder(Encoder):
         key = xxhash.xxh3_64_intdigest(shown.encode() + ids.tobytes())
         name = " ".join(_name_of(part) for part in row.turns[-1].parts)[:_NAME_LENGTH]
         item = Item(key, name, is_query=row.is_query)
-        return Sample(
-            ids, np.full(len(ids), IGNORE), media, None, len(ids), row=row, values=dict(row.values), item=item
-        )
+        labels = np.full(len(ids), IGNORE)
+        return Sample(ids, labels, media, prompt_length=len(ids), row=row, values=dict(row.values), item=item)
 
 
 def _linked(query: Sample, documents: list[Sample]) -> Sample:

@@ -1,7 +1,8 @@
 """Recall and nDCG of queries against all documents of a split."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,52 +55,58 @@ def embedding_record(is_query: bool, state: np.ndarray) -> dict[str, object]:
 
 def rankings(searches: Sequence[Search]) -> list[Ranking]:
     """A query's positives are those of all its rows."""
-    origins: dict[int, tuple[int, int]] = {}
+    origins: dict[int, tuple[Search, int]] = {}
     firsts: dict[int, Search] = {}
-    for number, search in enumerate(searches):
+    for search in searches:
         firsts.setdefault(search.query.key, search)
         for place, document in enumerate(search.query.documents):
-            origins.setdefault(document.key, (number, place))
+            origins.setdefault(document.key, (search, place))
     columns = {key: column for column, key in enumerate(origins)}
-    relevant: dict[int, set[int]] = {key: set() for key in firsts}
+    wanted = {key: _Wanted(set(), columns.get(key)) for key in firsts}
     for search in searches:
-        relevant[search.query.key].update(columns[positive.key] for positive in search.query.positives)
+        wanted[search.query.key].positives.update(columns[positive.key] for positive in search.query.positives)
+    by_column = list(origins.values())
     queries = np.stack([search.vectors[0] for search in firsts.values()])
-    places = list(origins.values())
-    documents = np.stack([searches[number].vectors[1 + place] for number, place in places])
+    documents = np.stack([search.vectors[1 + place] for search, place in by_column])
 
     found = {}
-    for key, (ranks, top) in zip(firsts, _ranked(queries, documents, [*relevant.values()]), strict=True):
-        number, place = places[top]
-        search = searches[number]
+    for key, (ranks, top) in zip(firsts, _ranked(queries, documents, [*wanted.values()]), strict=True):
+        search, place = by_column[top]
         found[key] = Ranking(int(ranks[0]), search.query.documents[place], (search.number, place), _scores(ranks))
     for size in (size for size in searches[0].sizes if size < queries.shape[1]):
-        of_size = _ranked(queries[:, :size], documents[:, :size], [*relevant.values()])
+        of_size = _ranked(queries[:, :size], documents[:, :size], [*wanted.values()])
         for ranking, (ranks, _) in zip(found.values(), of_size, strict=True):
             ranking.scores |= {f"size_{size}/{name}": value for name, value in _scores(ranks).items()}
     results = []
     for search in searches:
         ranking = found[search.query.key]
-        is_first = firsts[search.query.key] is search
-        results.append(ranking if is_first else Ranking(ranking.rank, ranking.top, ranking.top_place))
+        results.append(ranking if firsts[search.query.key] is search else replace(ranking, scores={}))
     return results
 
 
-def _ranked(queries: np.ndarray, documents: np.ndarray, relevant: list[set[int]]) -> list[tuple[np.ndarray, int]]:
+class _Wanted(NamedTuple):
+    """Of one query, as places among the documents."""
+
+    positives: set[int]
+    itself: int | None
+    """Where it is some other query's document too. To find that is no fault."""
+
+
+def _ranked(queries: np.ndarray, documents: np.ndarray, wanted: list[_Wanted]) -> Iterator[tuple[np.ndarray, int]]:
     """For each query: its positives' ranks, and its top document. A tie, or a NaN, counts against the positive."""
     queries = _unit(queries)
     documents = _unit(documents)
     at_once = max(1, _CELLS_AT_ONCE // len(documents))
-    results = []
     for start in range(0, len(queries), at_once):
-        block = queries[start : start + at_once] @ documents.T
-        for cosines, positives in zip(block, relevant[start : start + at_once], strict=True):
+        block = np.nan_to_num(queries[start : start + at_once] @ documents.T, copy=False, nan=-2)
+        for cosines, (positives, itself) in zip(block, wanted[start : start + at_once], strict=True):
+            if itself is not None and itself not in positives:
+                cosines[itself] = -np.inf
             of_positives = -np.sort(-cosines[list(positives)])
             others = np.delete(cosines, list(positives))
-            contenders = np.sort(np.nan_to_num(others[~(others < of_positives[-1])], nan=np.inf))
-            before = len(contenders) - np.searchsorted(contenders, np.nan_to_num(of_positives, nan=-np.inf))
-            results.append((before + np.arange(1, len(positives) + 1), int(cosines.argmax())))
-    return results
+            contenders = np.sort(others[others >= of_positives[-1]])
+            before = len(contenders) - np.searchsorted(contenders, of_positives)
+            yield before + np.arange(1, len(positives) + 1), int(cosines.argmax())
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Contrastive learning: each query is to find its document among all those of the step."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -59,33 +59,38 @@ class Contrastive(Objective):
 
     def prepare(self, batches: list[Batch], policy: Policy) -> None:
         """Takes the whole step's loss, and its slope by each vector. A pack then needs no other pack's graph."""
-        packs = policy.scored(batches)
-        items = [[batch.samples[row.place].item for row in batch.pack.rows] for batch in batches]
-        vectors_here = torch.cat([scored.vectors for scored in packs]).float().cpu().numpy()
-        here = list(zip([item for of_pack in items for item in of_pack], vectors_here, strict=True))
-        everywhere = [entry for of_rank in policy.from_every_rank(here) for entry in of_rank]
-        by_key = dict(sorted({item.key: vector for item, vector in everywhere}.items()))
-        places = {key: place for place, key in enumerate(by_key)}
-        queries = sorted((item for item, _ in everywhere if item.is_query), key=lambda query: query.key)
+        samples = [[batch.samples[row.place] for row in batch.pack.rows] for batch in batches]
+        items = [[sample.item for sample in of_pack if sample.item] for of_pack in samples]
+        here = torch.cat([scored.vectors for scored in policy.scored(batches)]).float()
+        gathered = policy.from_every_rank((list(chain(*items)), here.cpu().numpy()))
+        all_items = [item for of_rank, _ in gathered for item in of_rank]
+        all_vectors = np.concatenate([of_rank for _, of_rank in gathered])
+        # Equal queries have one vector, and each of them carries a share of its slope.
+        all_keys = np.array([item.key for item in all_items], np.uint64)
+        keys, firsts, repeats = np.unique(all_keys, return_index=True, return_counts=True)
+        places = {key: place for place, key in enumerate(keys.tolist())}
+        queries = sorted((item for item in all_items if item.is_query), key=lambda query: query.key)
 
-        device = packs[0].vectors.device
-        vectors = torch.tensor(np.array([*by_key.values()]), device=device, dtype=torch.float32)
-        vectors = vectors.reshape(len(by_key), vectors_here.shape[1]).requires_grad_(policy.is_training)
-        with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            results = self.results(vectors, queries, places) if queries else vectors[:, :2]
-            slopes = torch.autograd.grad(results[:, 0].sum(), vectors)[0] if policy.is_training else vectors * 0
-        # Equal queries have one vector, and each of them carries a share of its gradient.
-        repeats = Counter(item.key for item, _ in everywhere)
-        slopes /= slopes.new_tensor([repeats[key] for key in by_key])[:, None]
-        results = F.pad(results.detach(), (0, 0, 0, 1))  # documents read the last line, of zeros
+        vectors = here.new_tensor(all_vectors[firsts], requires_grad=policy.is_training)
+        results = vectors.new_zeros(len(queries) + 1, 2)  # documents read the last line, which stays 0
+        slopes = torch.zeros_like(vectors)
+        if queries:
+            with torch.enable_grad(), torch.autocast(vectors.device.type, enabled=False):
+                of_queries = self.results(vectors, queries, places)
+                if policy.is_training:
+                    [slopes] = torch.autograd.grad(of_queries[:, 0].sum(), vectors)
+            results[:-1] = of_queries.detach()
+        slopes = slopes / slopes.new_tensor(repeats)[:, None]
+
         lines = {query: line for line, query in enumerate(queries)}
-        for batch, of_pack in zip(batches, items, strict=True):
-            batch.pack.extras["slopes"] = slopes[[places[item.key] for item in of_pack]]
-            batch.pack.extras["results"] = results[[lines.get(item, -1) for item in of_pack]]
-            batch.pack.extras["queries"] = len(queries)
+        by_key = {key: all_vectors[firsts[place]] for key, place in places.items()}
+        for batch, its_items, its_samples in zip(batches, items, samples, strict=True):
+            extras = batch.pack.extras
+            extras["slopes"] = slopes[[places[item.key] for item in its_items]]
+            extras["results"] = results[[lines.get(item, -1) for item in its_items]]
+            extras["queries"] = len(queries)
             if not policy.is_training:
-                samples = [batch.samples[row.place] for row in batch.pack.rows]
-                batch.pack.extras["searches"] = [Search.of(sample, by_key, self.sizes) for sample in samples]
+                extras["searches"] = [Search.of(sample, by_key, self.sizes) for sample in its_samples]
 
     def results(self, vectors: Tensor, queries: Sequence[Item], places: Mapping[int, int]) -> Tensor:
         """(queries, 2): the loss, and whether no negative scores as high. Both are means over a row's positives."""
@@ -96,8 +101,9 @@ class Contrastive(Objective):
         targets = asking.new_tensor([columns[positive.key] for *_, positive in pairs])
         is_relevant = torch.zeros(len(vectors), len(keys), dtype=torch.bool, device=vectors.device)
         is_relevant[asking, targets] = True
-        is_negative = ~is_relevant[asking]  # (pairs, documents)
-        documents = vectors[[places[key] for key in keys]]
+        document_places = asking.new_tensor([places[key] for key in keys])
+        is_negative = ~is_relevant[asking] & (asking[:, None] != document_places)  # (pairs, documents)
+        documents = vectors[document_places]
 
         losses = vectors.new_zeros(len(pairs))
         for size, weight in sorted(zip(self.sizes, self.size_weights, strict=True)) or [(vectors.shape[1], 1.0)]:

@@ -57,7 +57,7 @@ def csv_rows(lines: Iterator[str], name: str, request: Request) -> Rows:
 
 
 def known_columns(request: Request) -> set[str]:
-    return {*keys.ALL, *map(keys.plain, request.source.columns.values())}
+    return {*keys.ALL, *keys.OF_MATCHES, *map(keys.plain, request.source.columns.values())}
 
 
 def find_header(top: list[Line], name: str, known: set[str]) -> Header:

@@ -26,6 +26,8 @@ ALL = (
     *("hint", "pages", "sample_fps", "video_start", "video_end"),
     *("positive", "negatives"),
 )
+OF_MATCHES = ("anchor", "negative", "sentence1", "sentence2", "sentence_1", "sentence_2", "text1", "text2")
+"""Further names by which the header of a table of queries and documents is known."""
 # Other names for a row's media. They count where it has none of ours, and the value is a file.
 MEDIA_ALIAS = re.compile(
     r"(?:image|img|picture|photo|video)s?_?(?:(?:file)?_?(?:name|path|url)?s?|base64|b64|bytes)"

@@ -144,8 +144,8 @@ class SideFinder:
 
 def is_number(value: Any) -> bool:
     """Also as a table's cell."""
-    return (
-        bool(re.fullmatch(r"[-+]?\d*[.,]?\d+", str(value).strip())) if isinstance(value, str | int | float) else False
+    return isinstance(value, str | int | float) and bool(
+        re.fullmatch(r"[-+]?\d{0,20}[.,]?\d{1,20}", str(value).strip())
     )
 
 
