@@ -125,6 +125,8 @@ def test_merged_lora_gives_the_adapters_logits_in_the_bases_files(models, tmp_pa
     }
     for path in base.iterdir():
         is_rewritten = path.suffix == ".safetensors" or path.name == "generation_config.json"
+        is_rewritten |= path.name == "chat_template.jinja" and "enable_thinking" in path.read_text()
+        is_rewritten |= path.name == "processor_config.json" and model_type.startswith("qwen2")
         assert is_rewritten or (out / path.name).read_bytes() == path.read_bytes(), path.name
 
 
@@ -262,9 +264,8 @@ def test_a_result_has_heads_pixel_limits_and_no_training_state(models, tmp_path,
     adapter = described(peft_adapter(base, tmp_path / "run" / "adapter", **PLAIN), **values)
     for name in ("optimizer.safetensors", "state.json"):
         (adapter / name).write_text("state")
-    (note,) = export(tmp_path / "run", out, merge)
+    assert "task heads" in export(tmp_path / "run", out, merge)[0]
 
-    assert "task heads" in note
     assert not {"optimizer.safetensors", "state.json"} & {path.name for path in out.iterdir()}
     assert (out / "heads.safetensors").read_bytes() == (adapter / "heads.safetensors").read_bytes()
     description = read_description(out / "vl_lightning.json")
@@ -305,27 +306,29 @@ def test_the_card_names_a_hub_base_and_keeps_text_as_text(models, tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (PLAIN | {"use_rslora": True}, None),
+        (PLAIN | {"use_rslora": True}, "--enable-lora --lora-modules tuned="),
         (PLAIN | {"use_dora": True}, "refuses adapters with DoRA"),
         (PLAIN | {"bias": "all"}, "refuses adapters with trained biases."),
         (PLAIN | {"modules_to_save": ["merger", "connector"]}, "refuses adapters with modules trained in full"),
         (KINDS["token-list"], "refuses adapters with trained token rows"),
-        (KINDS["rslora"], "rank_pattern"),
+        (PLAIN | {"rank_pattern": {"q_proj": 40}}, "--max-lora-rank 64 "),
         ({"target_modules": [], "target_parameters": EXPERTS}, "fused experts"),
-        ({"target_modules": ["qkv"]}, "ignores LoRA on the vision tower"),
+        ({"target_modules": ["qkv"]}, "--enable-tower-connector-lora"),
     ],
 )
-def test_notes_say_what_vllm_would_not_serve(models, tmp_path, options, words):
+def test_an_adapter_gets_the_flags_that_vllm_needs_or_the_advice_to_merge(models, tmp_path, options, words):
     base = models("qwen3_vl_moe" if "target_parameters" in options else "qwen3_vl")
-    notes = export(peft_adapter(base, tmp_path / "adapter", **options), tmp_path / "out")
-    assert [words in note and "--merge" in note for note in notes] == [True] * bool(words)
+    notes = "\n".join(export(peft_adapter(base, tmp_path / "adapter", **options), tmp_path / "out"))
+    assert words in notes
+    assert ("vllm serve" in notes) != ("refuses" in words)
+    assert ("--merge" in notes) != words.startswith("--")
 
 
 @pytest.mark.slow
 def test_notes_on_another_base_quantization_and_a_missing_processor(models, tmp_path):
     adapter = peft_adapter(models(), tmp_path / "adapter", **PLAIN)
     described(adapter, base_fingerprint=ModelSpec(str(models())).fingerprint, quantization="nf4")
-    assert export(adapter, tmp_path / "same") == []
+    assert "on a base in nf4" in export(adapter, tmp_path / "same")[-1]
     perturbed(load(models())).save_pretrained(tmp_path / "other")
     with pytest.raises(UserError, match="changed"):
         export(adapter, tmp_path / "out", merge=True, base=str(tmp_path / "other"))

@@ -34,6 +34,7 @@ class _Box:
     label: str
     fractions: tuple[float, float, float, float]
     """x, y, width and height."""
+    score: float
 
 
 @dataclass
@@ -46,11 +47,6 @@ class _Predicted:
     """As the annotations have it, or else the image."""
     origin: Entry
     boxes: list[_Box]
-
-    @property
-    def score(self) -> float:
-        confidence = self.line.get("confidence")
-        return 1.0 if confidence is None else confidence
 
 
 def asking_for_boxes(source: Source, cache: Path) -> Source:
@@ -112,7 +108,13 @@ def _boxes(line: Entry, size: tuple[int, int], left_out: Counter[str]) -> Iterat
         elif not (entry["label"] or "").strip():
             left_out["box(es) without a label"] += 1
         else:
-            yield _Box(entry["label"].strip(), (xs[0], ys[0], xs[1] - xs[0], ys[1] - ys[0]))
+            extent = (xs[0], ys[0], xs[1] - xs[0], ys[1] - ys[0])
+            yield _Box(entry["label"].strip(), extent, _score(entry, default=_score(line)))
+
+
+def _score(entry: Entry, default: float = 1.0) -> float:
+    confidence = entry.get("confidence")
+    return default if confidence is None else confidence
 
 
 def _coco_results(images: list[_Predicted], left_out: Counter[str]) -> list[Entry]:
@@ -138,7 +140,7 @@ def _coco_results(images: list[_Predicted], left_out: Counter[str]) -> list[Entr
                 "image_id": image_id,
                 "category_id": categories[name],
                 "bbox": [round(value * image.size[axis % 2], 2) for axis, value in enumerate(box.fractions)],
-                "score": image.score,
+                "score": box.score,
                 "category_name": name,
             }
             results.append(result | {"file_name": image.image} if isinstance(image.image, str) else result)
@@ -160,7 +162,7 @@ def _label_studio_tasks(images: list[_Predicted], left_out: Counter[str]) -> lis
             left_out["row(s) whose image is no file"] += 1
             continue
         results = [_rectangle(box, f"box{place}", image.size, control) for place, box in enumerate(image.boxes)]
-        prediction = {"model_version": "vl_lightning", "score": image.score, "result": results}
+        prediction = {"model_version": "vl_lightning", "score": _score(image.line), "result": results}
         tasks.append(
             {"data": image.origin.get("task") or {"image": _address(image.image)}, "predictions": [prediction]}
         )
@@ -183,5 +185,6 @@ def _rectangle(box: _Box, region_id: str, size: tuple[float, float], control: tu
         "original_width": round(size[0]),
         "original_height": round(size[1]),
         "image_rotation": 0,
+        "score": box.score,
         "value": value | {"rotation": 0, "rectanglelabels": [box.label]},
     }

@@ -5,27 +5,21 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from transformers import AutoProcessor, GenerationConfig, ProcessorMixin
-
 from vl_lightning.checkpoint.weights import StoredWeights, find_model, find_weights, weights_in
-from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.errors import UserError, require
-from vl_lightning.export.card import write_card
-from vl_lightning.export.merge import TOKENIZER_CONFIG, adapter_of, extended_tokenizer, merge_into
-from vl_lightning.export.merge_edits import adapter_tensors
+from vl_lightning.export.card import add_serving, write_card
+from vl_lightning.export.merge import adapter_of, merge_into
 from vl_lightning.export.merge_files import list_tensors
-from vl_lightning.families.family import Family
+from vl_lightning.export.processor_files import asking_of, write_processor_files
+from vl_lightning.export.sentence_transformers import write_sentence_transformers
+from vl_lightning.export.serving import Instructions, Serving
 from vl_lightning.files import digest, file_digest, link_or_copy, locked, write_json
-from vl_lightning.model.sampling import generation_arguments
-from vl_lightning.options import Generation, as_options
 from vl_lightning.record import Record, recorded_folder
-from vl_lightning.rollouts.vllm.adapters import adapts_vision, refused_parts
 from vl_lightning.run_folder import RunFolder
 from vl_lightning.tuning.adapter import (
     HEADS,
     OWN,
     PEFT_CONFIG,
-    TOKEN_ROWS,
     WEIGHTS,
     Adapter,
     Description,
@@ -34,8 +28,6 @@ from vl_lightning.tuning.adapter import (
 )
 from vl_lightning.tuning.bases import is_made_by_a_run
 from vl_lightning.tuning.spec import ModelSpec
-
-_VLLM_DEFAULT_RANK = 16
 
 
 def export(
@@ -64,6 +56,7 @@ def export(
     if is_whole:
         require(folder != source and Record(folder).listed(), f"{folder} is a whole model already; use it as it is.")
         require(not (base or as_float32), f"{folder} is a whole model. For --base or --float32, give a checkpoint.")
+        spec = ModelSpec(str(folder))
     else:
         Adapter.open(folder)
         spec = ModelSpec(str(folder), base=base and find_model(base), base_key="--base")
@@ -75,10 +68,9 @@ def export(
     try:
         with recorded_folder(out) as draft:
             if is_whole:
-                copy_recorded(folder, draft)
-                return notes
+                return notes + _copy_whole(spec, draft, out)
             description = spec.inherited if merge else _with_base_near(spec, out, draft)
-            return notes + write_result(spec, draft, merge, description, as_float32)
+            return notes + write_result(spec, draft, merge, description, as_float32, final_place=out)
     except UserError:
         raise
     except Exception as error:
@@ -92,6 +84,19 @@ def _is_export_of(weights: StoredWeights, out: Path, is_whole: bool) -> bool:
     if not record.listed() or record.changed():
         return False
     return weights_in(out).hash == weights.hash != "" and Adapter.is_at(out) != is_whole
+
+
+def _copy_whole(spec: ModelSpec, folder: Path, final_place: Path) -> list[str]:
+    """The result of a run without LoRA. If the user has edited any of it, the copy is as they left it."""
+    copy_recorded(spec.folder, folder)
+    asking = asking_of(spec, spec.inherited)
+    if asking is None:
+        return []
+    serving = Serving(spec, spec.inherited, asking, is_whole=True)
+    if not Record(spec.folder).changed():
+        write_processor_files(asking, folder)
+        add_serving(folder, serving.public_instructions())
+    return serving.instructions(final_place).lines()
 
 
 def _with_base_near(spec: ModelSpec, out: Path, draft: Path) -> Description:
@@ -139,9 +144,17 @@ def merged_base(spec: ModelSpec, folder: Path) -> ModelSpec:
 
 
 def write_result(
-    spec: ModelSpec, folder: Path, merge: bool, description: Description, as_float32: bool = False
+    spec: ModelSpec,
+    folder: Path,
+    merge: bool,
+    description: Description,
+    as_float32: bool = False,
+    final_place: Path | None = None,
 ) -> list[str]:
-    """Fills the empty `folder` with `spec.adapter`, merged or not, and returns notes for the user."""
+    """Fills the empty `folder` with `spec.adapter`, merged or not, and returns notes for the user.
+
+    With the `final_place` that the folder is to move to, the notes also say how to serve it.
+    """
     adapter = adapter_of(spec)
     notes = []
     if description.heads:
@@ -160,23 +173,29 @@ def write_result(
                 "differ from training's. Evaluate the merged model."
             )
     else:
-        notes += serving_notes(adapter, spec.family)
         shutil.copyfile(adapter.folder / WEIGHTS, folder / WEIGHTS)
         if adapter.peft_config is not None:
             on_base = {"base_model_name_or_path": spec.name, "revision": spec.revision}
             write_json(folder / PEFT_CONFIG, adapter.peft_config | on_base)
         write_description(folder, replace(description, base=spec.name, hash=weights_hash(adapter.folder)))
-    notes += _write_processor(spec, folder)
-    if merge and (folder / TOKENIZER_CONFIG).is_file():
-        _write_generation_config(spec, folder)
-    write_card(folder, adapter, spec.name, merge)
-    return notes
+    asking = asking_of(spec, description)
+    if asking is None:
+        write_card(folder, adapter, spec.name, merge, Instructions())
+        return [*notes, f"{spec.name} has no processor, so the result has none."]
+    write_processor_files(asking, folder)
+    if merge:
+        notes += write_sentence_transformers(spec, description, folder)
+    serving = Serving(spec, description, asking, is_whole=merge)
+    write_card(folder, adapter, spec.name, merge, serving.public_instructions())
+    return notes + serving.instructions(final_place).lines() if final_place else notes
 
 
 def _of_whole_model(description: Description, spec: ModelSpec) -> Description:
     """It has no base. Without a parent, the base is what a reference starts from."""
+    was_quantized = description.quantization or description.base_is_quantized
     return replace(
         description,
+        calibration={} if was_quantized else description.calibration,  # the merged model has other probabilities
         base="",
         base_nearby="",
         base_fingerprint="",
@@ -187,76 +206,3 @@ def _of_whole_model(description: Description, spec: ModelSpec) -> Description:
         hash=weights_hash(spec.weights_folder),
         parent=description.parent or {"folder": spec.name, "revision": spec.revision, "is_base": True},
     )
-
-
-def serving_notes(adapter: Adapter, family: Family) -> list[str]:
-    """What vLLM's adapter loader would refuse or ignore."""
-    config = adapter.peft_config
-    names = list(adapter_tensors(adapter))
-    if config is None:
-        return ["This was trained without LoRA, so only vl_lightning loads it. For other tools, export with --merge."]
-    lora = [name for name in names if ".lora_" in name]
-    whole = [name for name in names if ".lora_" not in name and not name.endswith((TOKEN_ROWS, ".bias"))]
-    problems = []
-    if found := refused_parts(config, bool(whole), any(name.endswith(TOKEN_ROWS) for name in names)):
-        problems.append(f"vLLM refuses adapters with {', '.join(found)}")
-    if adapts_vision(lora, family.vision_modules):
-        problems.append("vLLM ignores LoRA on the vision tower and mergers without --enable-tower-connector-lora")
-    if config.get("rank_pattern") or config.get("alpha_pattern"):
-        problems.append("vLLM may ignore rank_pattern and alpha_pattern, and scale those layers wrongly")
-    if config.get("target_parameters"):
-        problems.append("vLLM's support for LoRA on fused experts depends on its version and the model")
-    notes = [f"{problem}. To serve it there, export with --merge." for problem in problems]
-    if not found and config.get("r", 0) > _VLLM_DEFAULT_RANK:
-        notes.append(f"vLLM needs --max-lora-rank {config['r']} or more for this adapter.")
-    return notes
-
-
-def _write_processor(spec: ModelSpec, folder: Path) -> list[str]:
-    adapter = adapter_of(spec)
-    description = adapter.description
-    try:
-        processor = spec.processor(list(description.new_tokens))
-    except UserError:
-        if description.preprocessing.get("processor_path") or (spec.folder / TOKENIZER_CONFIG).is_file():
-            raise
-        return [f"{spec.name} has no processor, so the result has none."]
-    if not description.new_tokens and (tokenizer := extended_tokenizer(spec)) is not None:
-        processor.tokenizer = tokenizer
-    settings = as_options(Preprocessing, description.preprocessing, f"{adapter.folder}: preprocessing")
-    spec.frontend.configure(processor, settings)
-
-    present = _processor_in(folder)  # a merged folder has the base's files; rewrite only those that must differ
-    if present is None or _text_side(present) != _text_side(processor):
-        (folder / "chat_template.json").unlink(missing_ok=True)  # it would win over the template saved now
-        processor.save_pretrained(folder)
-    elif present.to_dict() != processor.to_dict():
-        processor.to_json_file(folder / "processor_config.json")
-    else:
-        return []
-    older_files = {"preprocessor_config.json": "image_processor", "video_preprocessor_config.json": "video_processor"}
-    for name, part in older_files.items():
-        if (folder / name).is_file() and hasattr(processor, part):
-            getattr(processor, part).to_json_file(folder / name)
-    return []
-
-
-def _write_generation_config(spec: ModelSpec, folder: Path) -> None:
-    """So that stock `generate` stops, and picks its tokens, as `ask` does."""
-    stored = adapter_of(spec).description.settings.get("generation", {})
-    options = as_options(Generation, stored, f"{adapter_of(spec).folder}: generation")
-    tokenizer = spec.processor([]).tokenizer
-    GenerationConfig(**generation_arguments(tokenizer, spec.frontend.markers, options)).save_pretrained(folder)
-
-
-def _processor_in(folder: Path) -> ProcessorMixin | None:
-    if not (folder / TOKENIZER_CONFIG).is_file():
-        return None
-    try:
-        return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError):
-        return None
-
-
-def _text_side(processor: ProcessorMixin) -> tuple[dict[str, int], str]:
-    return getattr(processor, "tokenizer", processor).get_vocab(), processor.chat_template

@@ -27,6 +27,7 @@ MODEL_FILE = re.compile(
     r"(adapter_model|heads|module|model[^/]*)\.safetensors|model\.safetensors\.index\.json|vl_lightning\.json"
     r"|((adapter|generation|tokenizer|processor|preprocessor|video_preprocessor)_)?config\.json"
     r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template)\.json|merges\.txt"
+    r"|(modules|1_Pooling/config|sentence_bert_config|config_sentence_transformers)\.json"
     r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
 )
 """A merge also copies whatever other small files lie beside its base."""

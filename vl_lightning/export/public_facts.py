@@ -8,13 +8,14 @@ from typing import Any
 
 from vl_lightning.errors import UserError
 from vl_lightning.hub import is_hub_id
+from vl_lightning.metrics import retrieval
 from vl_lightning.metrics.built_in import built_in
 from vl_lightning.run_folder import STEP_FOLDER
 from vl_lightning.tuning.adapter import Description
 
 _PRIVATE_NAME = re.compile(r"(?i)(^|_)(api_?key|token|secret|password|credentials?|auth\w*)$|(api|access|secret)_key")
 _PLACE = re.compile(r"^(/|~/|\.\.?/)\w|://")
-_OUR_SCORES = ("loss", "token_accuracy", "reward", "accuracy", "margin", "truncated")
+_OUR_SCORES = ("loss", "token_accuracy", "reward", "accuracy", "margin", "truncated", *retrieval.SCORES)
 _HEAD_SCORES = ("loss", "accuracy", "f1", "mae", "mse", "rmse", "miou")
 _TEXTS_OF_OUR_OBJECTIVES = ("loss", "ratio")
 _SETTINGS_TO_ANSWER_WITH = ("lora", "train", "generation", "base_revision")
@@ -47,6 +48,7 @@ def public_description(description: Description) -> Description:
         run_steps=description.run_steps,
         parent=_public_parent(description.parent),
         metrics=public_metrics(description),
+        calibration=description.calibration,
     )
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 from transformers.utils.chat_template_utils import render_jinja_template
 
 _START = "{#- vl_lightning: the defaults of the run -#}\n"
-_END = "{#- vl_lightning: the model's template -#}{{- '' }}"  # the expression keeps any white space that follows
+_END = "{#- vl_lightning: the model's template #}\n"
 _DEFAULTS = re.compile(rf"\A{re.escape(_START)}.*?^{re.escape(_END)}", re.DOTALL | re.MULTILINE)
 
 _THINKING = """\

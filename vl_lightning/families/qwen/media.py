@@ -41,7 +41,7 @@ def configure_processor(processor: ProcessorMixin, settings: Preprocessing) -> N
             setattr(videos, name, value)
 
 
-def _is_qwen2(videos: BaseVideoProcessor) -> bool:
+def is_qwen2(videos: BaseVideoProcessor) -> bool:
     """Its `size` bounds each frame, and it samples whole steps of frames."""
     return type(videos).__name__.startswith("Qwen2")
 
@@ -50,7 +50,7 @@ def _frame_limit(videos: BaseVideoProcessor, pixels: int) -> dict[str, Any]:
     """The video processor's settings that hold each frame to `pixels`."""
     size = type(videos.size)
     shortest = videos.size["shortest_edge"]
-    if _is_qwen2(videos):
+    if is_qwen2(videos):
         return {"size": size(shortest_edge=min(shortest, pixels), longest_edge=pixels)}
     # From Qwen3 on, `size` bounds the whole video, and a frame may always have 1.05 x shortest_edge.
     cell = (videos.patch_size * videos.merge_size) ** 2
@@ -118,7 +118,7 @@ class QwenPlanner:
         elif not isinstance(video.source, tuple):
             wanted = (clip.end - clip.start) * (video.fps or self.videos.fps or _DEFAULT_FPS) + 1e-6
             count = int(min(count, max(wanted, self.videos.min_frames)))
-            if _is_qwen2(self.videos) and count > step:
+            if is_qwen2(self.videos) and count > step:
                 count -= count % step
         # Evenly spread in time, from the first frame to the last. From Qwen3 on that is the processor's own choice.
         places = np.interp(np.linspace(clip.times[0], clip.times[-1], count), clip.times, np.arange(len(clip)))

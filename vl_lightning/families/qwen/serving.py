@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import PretrainedConfig, ProcessorMixin
 
+from vl_lightning.families.qwen.media import is_qwen2
 from vl_lightning.families.serving import Flags, ServerFlags
 
 
@@ -11,8 +12,11 @@ def server_flags(config: PretrainedConfig, processor: ProcessorMixin, is_adapter
     videos = processor.video_processor
     frames = {"fps": videos.fps, "min_frames": videos.min_frames, "max_frames": videos.max_frames}
     vllm: Flags = {"--media-io-kwargs": {"video": frames}}
-    if is_adapter:
-        vllm["--mm-processor-kwargs"] = _sizes(processor)
+    arguments = _sizes(processor) if is_adapter else {}
+    if is_qwen2(videos):  # vLLM has sampled the frames, and would have this processor sample them again
+        arguments.setdefault("videos_kwargs", {})["do_sample_frames"] = False
+    if arguments:
+        vllm["--mm-processor-kwargs"] = arguments
     if config.model_type == "qwen4_moe":
         vllm["--tokenizer-mode"] = "hf"  # by default it has an encoder of its own, which reads no chat template
     limits = _limits(processor.image_processor)
