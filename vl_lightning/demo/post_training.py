@@ -31,7 +31,7 @@ def make_colours(folder: Path) -> None:
             (folder / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
-def make_guesser(folder: Path, model: Path, colours: Path) -> None:
+def make_guesser(folder: Path, model: Path, data: Path) -> None:
     """A model that names a colour, whatever it sees. Random weights would never sample a word to reward."""
     command = [sys.executable, "-m", "vl_lightning", "fit", "--config", "demo", "--trainer.accelerator", "cpu"]
     with TemporaryDirectory() as run:
@@ -41,7 +41,7 @@ def make_guesser(folder: Path, model: Path, colours: Path) -> None:
             "model.train": "[embeddings]",  # its other layers would learn to ignore the image
             "model.optimizer.lr": 0.01,
             "model.score_untuned": "false",
-            "data.train": colours / "train_guesses.jsonl",
+            "data.train": data / "train_guesses.jsonl",
             "data.val": "null",
             "data.global_batch_size": 16,
             "trainer.max_steps": 64,

@@ -7,6 +7,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 COLOURS = {"red": (220, 50, 47), "green": (60, 180, 75), "blue": (50, 110, 230), "yellow": (240, 210, 40)}
+SHAPES = ("ring", "cross", "square")
 _SIDE = 64
 
 
@@ -17,14 +18,14 @@ def make_shapes(folder: Path) -> None:
         (folder / split).mkdir()
         for number in range(count):
             colour = generator.choice(list(COLOURS))
-            shape = generator.choice(["ring", "cross", "square"])
+            shape = generator.choice(SHAPES)
             path = f"{split}/{number}.png"
-            _picture(colour, shape, generator).save(folder / path)
+            picture_of(colour, shape, generator).save(folder / path)
             rows.append({"image": path, "question": "What is it?", "answer": f"{colour} {shape}"})
         (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def _picture(colour: str, shape: str, generator: random.Random) -> Image.Image:
+def picture_of(colour: str, shape: str, generator: random.Random) -> Image.Image:
     image = Image.new("RGB", (_SIDE, _SIDE), (generator.randrange(60),) * 3)
     draw = ImageDraw.Draw(image)
     radius = generator.randint(16, 24)
