@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from agents import Corridor, Lake, Script, lake_scripts, plain_step, trl_agent, weather
+from agents import Corridor, Lake, Script, lake_scripts, plain_step, trl_agent, weather, with_short_turns
 from chats import chat, stock_model, write_rows
 from PIL import Image
 from runs import distance, fit, history, weights
@@ -13,7 +13,6 @@ from transformers import AutoProcessor
 from vl_lightning import GRPO, Gymnasium, LoRA, Rollouts
 from vl_lightning.data.media import load_image
 from vl_lightning.data.row import Row
-from vl_lightning.data.vocabulary import Vocabulary
 from vl_lightning.model import sampling
 from vl_lightning.model.network import Network
 from vl_lightning.model.tower import Tower
@@ -23,14 +22,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def short_turns(monkeypatch):
-    """Random weights seldom end a turn, so a fifth of the vocabulary does."""
-    made = Vocabulary.__init__
-
-    def with_more_ends(self, *arguments):
-        made(self, *arguments)
-        self.ends += list(range(100, 256, 3))
-
-    monkeypatch.setattr(Vocabulary, "__init__", with_more_ends)
+    with_short_turns(monkeypatch)
 
 
 @pytest.fixture

@@ -13,6 +13,18 @@ from post_training import TRL
 from transformers import AutoProcessor
 
 from vl_lightning import Drawn, Engine, Environment
+from vl_lightning.data.vocabulary import Vocabulary
+
+
+def with_short_turns(monkeypatch):
+    """Random weights seldom end a turn, so a fifth of the vocabulary does."""
+    made = Vocabulary.__init__
+
+    def with_more_ends(self, *arguments):
+        made(self, *arguments)
+        self.ends += list(range(100, 256, 3))
+
+    monkeypatch.setattr(Vocabulary, "__init__", with_more_ends)
 
 
 def picture(number):
