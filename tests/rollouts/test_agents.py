@@ -1,6 +1,7 @@
 """Episodes with environments and tools: against the plain computation and TRL, and with the cache kept."""
 
 import json
+import time
 
 import pytest
 import torch
@@ -105,6 +106,10 @@ def test_the_adapter_equals_trls_with_its_environment_and_tools(family, models, 
 
 
 class Endless(Corridor):
+    def reset(self, **columns):
+        time.sleep(0.05)  # so the sampler begins with nothing to do
+        return super().reset()
+
     def step(self, action):
         return super().step(action)[0], len(action), False
 

@@ -63,7 +63,8 @@ class TurnSampler:
     def grow(self, calls: Sequence[Call]) -> list[tuple[Call, Drawn]]:
         if self.on_any_rank(bool(calls)):
             self._take_up(calls)
-        self._sampler.advance(_ROUND)
+        if self.on_any_rank(bool(self._growing)):
+            self._sampler.advance(_ROUND)
         ended = []
         for call in [call for call, draft in self._growing.items() if draft.is_done]:
             draft = self._growing.pop(call)

@@ -90,10 +90,9 @@ class Table:
             self._events.put((episode, None))
 
         together = asyncio.gather(*map(play, range(len(plays))))
+        asyncio.wrap_future(stop).add_done_callback(lambda _: together.cancel())
         try:
-            await asyncio.wait([together, asyncio.wrap_future(stop)], return_when=asyncio.FIRST_COMPLETED)
-            if together.done():
-                together.result()
+            await together
         finally:
             self._events.put((-1, None))  # wakes the model's thread
 
@@ -122,10 +121,13 @@ class Table:
         while missing := away - self._slow - self._back.keys():
             if not self._patience:
                 self._listen(None)
+            elif is_idle and not any(self._back.values()):  # waiting holds up nobody here
+                if not self._listen(_IDLE_SECONDS):
+                    return []
             elif not self._patience.waits_for(self._listen):
                 self._slow |= missing
-        if is_idle and away and not self._back:
-            self._listen(_IDLE_SECONDS)
+        if is_idle and not self._back:
+            self._listen(_IDLE_SECONDS if away else 0)
         while not self._events.empty():
             self._listen(0)
         return sorted(away & self._back.keys())
