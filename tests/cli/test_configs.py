@@ -8,11 +8,12 @@ import pytest
 import yaml
 from chats import write_rows
 from commands import run_cli
+from matches import matches_of
 from media_files import noise, write_image, write_video
 from post_training import pairs_of, thumbs_of
 from runs import history
 
-RUN_WHOLE = ("vqa_rad", "demo_dpo", "demo_grpo")
+RUN_WHOLE = ("vqa_rad", "demo_dpo", "demo_grpo", "demo_agent")
 CONFIGS = sorted(path for path in (Path(__file__).parents[2] / "configs").glob("*.yaml") if path.stem not in RUN_WHOLE)
 
 
@@ -38,9 +39,14 @@ def test_a_shipped_config_takes_a_step(config, models, mixed, tmp_path):
         (tmp_path / "train.jsonl").write_text(Path(mixed[0]).read_text())
     write_rows(tmp_path / "pairs.jsonl", pairs_of(mixed[1]))
     write_rows(tmp_path / "thumbs.jsonl", thumbs_of(mixed[1]))
+    write_rows(tmp_path / "matches.jsonl", matches_of(mixed[1]))
     boxes = {"question": "Where?", "answer": "[100, 100, 500, 500]"}
     write_rows(tmp_path / "boxes.jsonl", [boxes | {"image": image} for image in mixed[1][4]["images"]])
-    if is_sampled := config.stem.startswith("grpo"):
+    pages = [{"image": image, "question": "Total?", "answers": ["7", "seven"]} for image in mixed[1][4]["images"]]
+    write_rows(tmp_path / "pages.jsonl", pages)
+    click = {"question": "Open it", "answer": "<bbox>", "objects": {"bbox": [[5, 5, 30, 30]]}}
+    write_rows(tmp_path / "clicks.jsonl", [click | {"image": image} for image in mixed[1][4]["images"]])
+    if is_sampled := config.stem.startswith(("grpo", "agent")):
         flags += ["--model.objective.init_args.max_new_tokens", 3]
     result = run_cli("fit", "--config", config.stem, *flags, cwd=tmp_path)
     assert result.code == 0, result.err
@@ -62,3 +68,12 @@ def test_the_demos_of_dpo_and_grpo_raise_the_score_on_unseen_images(tmp_path):
         assert result.code == 0, result.err
         first, *_, last = history(tmp_path / f"runs/demo-{name}")
         assert first["val/exact_match"] < 0.5 and last["val/exact_match"] > 0.8
+
+
+@pytest.mark.slow
+def test_the_demo_of_an_agent_learns_to_look(tmp_path):
+    result = run_cli("fit", "--config", "demo_agent", cwd=tmp_path, env={"HF_HUB_OFFLINE": 1})
+    assert result.code == 0, result.err
+    first, *_, last = history(tmp_path / "runs/demo-agent")
+    assert first["val/reward"] < 0.4 and first["val/turns"] == 1
+    assert last["val/reward"] > 0.7 and last["val/turns"] == 2

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from vl_lightning.data.frontend import Markers
 from vl_lightning.data.vocabulary import Vocabulary
 from vl_lightning.families.backbone import Backbone
 from vl_lightning.model import memory
@@ -43,23 +41,6 @@ class Request:
     """Given with sharded weights, where all ranks must make the same calls: exchanges a value."""
     rated: bool = False
     """The answers' log-probabilities are the model's own, for their confidence. Greedy answers have them too."""
-
-
-def generation_arguments(tokenizer: PreTrainedTokenizerBase, markers: Markers, options: Generation) -> dict[str, Any]:
-    """For stock `generate`. Every setting is given, because the published configs sample and penalise by default."""
-    samples = options.temperature > 0
-    end_ids = tokenizer.convert_tokens_to_ids(list(markers.ends))
-    return {
-        "max_new_tokens": options.longest,
-        "do_sample": samples,
-        "temperature": options.temperature if samples else 1.0,
-        "top_p": options.top_p if samples else 1.0,
-        "top_k": options.top_k if samples else None,
-        "repetition_penalty": options.repetition_penalty,
-        "eos_token_id": end_ids,
-        "pad_token_id": end_ids[-1],
-        "use_cache": True,
-    }
 
 
 class Sampler:

@@ -9,7 +9,7 @@ model:
   scheduler: {name: constant, warmup: 0.03}
   metrics: [point_in_box]
 data:
-  # {"image": "screen.png", "question": "Open the settings", "answer": "<bbox>", "objects": {"bbox": [[x1, y1, x2, y2]]}}
+  # {"image": "screen.png", "question": "Open settings", "answer": "<bbox>", "objects": {"bbox": [[x1, y1, x2, y2]]}}
   train: clicks.jsonl
   system: >-
     Say where to click. Zoom in if the target is small. Then answer {"point_2d": [x, y]}, in the coordinates of the
