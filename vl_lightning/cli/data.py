@@ -15,8 +15,10 @@ from vl_lightning.cli.sheet import write_sheet
 from vl_lightning.console import printable, say
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.data.presets import write_preset
+from vl_lightning.data.teacher_view import TaughtEncoder
 from vl_lightning.errors import RowError, UserError, require
 from vl_lightning.training import reward_check
+from vl_lightning.training.episode_check import check_episode
 from vl_lightning.training.estimate import estimate
 from vl_lightning.training.schema_check import check_schema
 
@@ -102,6 +104,8 @@ class _Check(_DataCLI):
             dataset = self.datamodule.dataset(split)
             found = []
             if settings.objective.rollouts and len(dataset):
+                found.append(check_episode(settings.objective.rollouts, self.datamodule, split))
+            if settings.objective.rollouts and settings.objective.rollouts.rewards.each and len(dataset):
                 found.append(reward_check.check_rewards(settings.objective.rollouts, dataset))
             if split in evaluated and settings.scorer.names:
                 found.append(reward_check.check_metrics(settings.scorer, dataset))
@@ -147,6 +151,10 @@ class _Check(_DataCLI):
             for other in sample.others:
                 role = "to find" if other.values.get("positive") else "against"
                 say(f"--- {role}:\n{summary.as_the_model_sees(other, data.frontend, data.encoder.chat.tokenizer)}")
+            if (shown := sample.for_teacher) and isinstance(data.encoder, TaughtEncoder):
+                of_teacher = data.encoder.view.encoder
+                text = summary.as_the_model_sees(shown, of_teacher.frontend, of_teacher.chat.tokenizer)
+                say(f"--- for the teacher: {len(shown.input_ids)} tokens\n{text}")
         if dataset.problems:
             say(summary.problem_list(dataset.problems.values()))
         say("")

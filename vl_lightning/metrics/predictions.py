@@ -47,6 +47,8 @@ def prediction_record(exchange: Exchange, generated: Generated | None, of_heads:
         record["reasoning"] = answer.rsplit("</think>", 1)[0].lstrip().removeprefix("<think>").strip()
     if boxes := boxes_in_pixels(record["prediction"] or "", exchange):
         record["boxes"] = boxes
+    if generated and generated.transcript:
+        record |= generated.transcript.record()
     if generated and generated.others:
         record["other_predictions"] = [prediction_record(exchange, other, {}) for other in generated.others]
     return record | ({"heads": dict(of_heads)} if of_heads else {})
