@@ -7,6 +7,7 @@ import yaml
 from chats import write_rows
 from folders import write
 from manual import CHECKOUT, blocks
+from matches import matches_of
 from media_files import write_image
 from post_training import pairs_of, thumbs_of
 
@@ -22,6 +23,7 @@ def fill(folder, base, mixed_rows):
         write_rows(folder / name, rows)
     write_rows(folder / "pairs.jsonl", pairs_of(mixed_rows))
     write_rows(folder / "thumbs.jsonl", thumbs_of(mixed_rows))
+    write_rows(folder / "matches.jsonl", matches_of(mixed_rows))
     shutil.copy(rows[0]["images"][0], folder / "photo.png")
     shutil.copy(rows[3]["videos"][0], folder / "clip.mp4")
     for seed in range(20):

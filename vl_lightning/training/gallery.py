@@ -90,7 +90,7 @@ def _entry(row: RowScore, dataset: Dataset, heads: Heads) -> dict[str, Any]:
     answer = final_answer(row.answer.text).text if row.answer else ""
     grounded = [name for name, head in heads.items() if isinstance(head, TemporalGrounding)]
     spans = [span[:2] for name in grounded for span in row.head_predictions[name][: max(1, len(exchange.spans))]]
-    entry = _asked(sample, exchange) | {
+    entry: dict[str, Any] = _asked(sample, exchange) | {
         "where": dataset.where(row.number),
         "id": exchange.id,
         "prediction": row.answer and row.answer.text,
