@@ -111,6 +111,8 @@ class Row:
     """The record's key that holds the last answer, unless a chat or a template gave it."""
     values: dict[str, float] = field(default_factory=dict)
     """Numbers that an objective's `variants` gives it, for its loss."""
+    situation: str = ""
+    """What poses its question besides its turns, such as an environment's columns. It tells rows apart."""
     is_query: bool = False
     documents: tuple["Row", ...] = ()
     """Of a query. Each has the value `positive`, 1 or 0."""

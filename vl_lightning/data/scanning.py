@@ -207,7 +207,8 @@ class Scanner:
 
 def question_of(row: Row) -> str:
     turns = row.turns[:-1] if row.turns[-1].role == "assistant" else row.turns
-    return repr([part for turn in turns for part in turn.parts if not isinstance(part, (Image, Video))])
+    texts = [part for turn in turns for part in turn.parts if not isinstance(part, (Image, Video))]
+    return repr(texts) + row.situation
 
 
 def _matching_media(query: Sample) -> list[Media]:

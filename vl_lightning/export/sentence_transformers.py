@@ -58,13 +58,18 @@ def _transformer_config(spec: ModelSpec) -> dict[str, object]:
     template = (processor.chat_template or processor.tokenizer.chat_template).removesuffix("\n")
     end = json.dumps(spec.frontend.markers.ends[-1])
     chat = {"add_generation_prompt": True, "chat_template": f"{_MEDIA_FIRST}{template}{{{{ {end} }}}}"}
+    processing = {"chat_template": chat}
+    opening = processor.apply_chat_template([{"role": "user", "content": [{"type": "text", "text": "x"}]}])
+    first_token = processor.tokenizer.bos_token
+    if not (first_token and opening.startswith(first_token)):  # or transformers says so itself, and refuses it twice
+        processing["text"] = {"add_special_tokens": False}
     method = {"method": "forward", "method_output_name": "last_hidden_state"}
     kinds = ["text", "image", *(["video"] if hasattr(processor, "video_processor") else [])]
     return {
         "transformer_task": "feature-extraction",
         "modality_config": dict.fromkeys(kinds, method) | {"message": method | {"format": "structured"}},
         "module_output_name": "token_embeddings",
-        "processing_kwargs": {"chat_template": chat, "text": {"add_special_tokens": False}},
+        "processing_kwargs": processing,
         "unpad_inputs": False,
     }
 

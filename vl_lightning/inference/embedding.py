@@ -17,6 +17,7 @@ from vl_lightning.data.layouts.items import ItemReader, as_instruction
 from vl_lightning.data.layouts.locate import Locator
 from vl_lightning.data.layouts.matches import MatchReader
 from vl_lightning.data.row import Row, Turn
+from vl_lightning.data.sample import Sample
 from vl_lightning.errors import require
 from vl_lightning.inference.answering import Line, naming_row, packs_of
 from vl_lightning.inference.voice import Voice
@@ -63,7 +64,7 @@ def embedded(network: Network, voice: Voice, rows: Sequence[Row], size: int | No
     width = network.model.config.text_config.hidden_size
     require(size is None or isinstance(size, int) and 0 < size <= width, f"size is {size}; it must be 1 to {width}.")
     encoder = ItemEncoder.beside(voice.encoder)
-    firsts = {}
+    firsts: dict[int, Sample] = {}
     places = []
     for place, row in enumerate(rows):
         with naming_row(place if is_list else None):

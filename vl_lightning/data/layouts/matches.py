@@ -127,7 +127,7 @@ class MatchReader(RowReader):
         named_items = [item for item in (sides.query, *sides.positives, *sides.negatives) if item]
         owners = list(objects_read(known))
         owners += [found for name, item in named_items for found in objects_read(item, (name,))]
-        unread = {}
+        unread: dict[tuple[int, str], Unread] = {}
         for path, owner in owners:
             for key, value in owner.items():
                 if key not in owner.read and not is_blank(value) and value not in ([], {}):
