@@ -1,6 +1,7 @@
 """validate, test, predict and load."""
 
 import json
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -103,7 +104,7 @@ def test_predictions_keep_order_ids_and_a_line_for_a_bad_row(learned, tmp_path):
     lines = predictions(tmp_path)
     assert [line["id"] for line in lines] == ["box", 7, 2, "a", "b", 5]
     assert [line["prediction"] for line in lines] == ["[100, 250, 500, 750]", "two", None, "one", "two", "three"]
-    assert lines[0]["boxes"] == [{"box": [40, 50, 200, 150], "label": None}]
+    assert lines[0]["boxes"] == [{"box": [40, 50, 200, 150], "label": None, "confidence": ANY, "calibrated": False}]
     assert "in.jsonl:3" in lines[2]["error"]
 
 

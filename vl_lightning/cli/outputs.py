@@ -66,6 +66,7 @@ def _ask(parser: ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--as_source", metavar="NAME", help="ask as this one of the run's several sources does")
     parser.add_argument("--max_new_tokens", type=int, help="the longest answer (default: as in training)")
     parser.add_argument("--json_schema", metavar="FILE", help="the answer is JSON that fits it (default: the run's)")
+    parser.add_argument("--tool", action="append", metavar="NAME", help="zoom or module.function; may be given again")
     parser.add_argument("--json", action="store_true", help="print the line of `predict`, with its confidences")
     parser.add_argument("--base", help="the base model, if it is not where the adapter says")
     parser.add_argument("--trust_heads", action="store_true", help="import the head classes that the adapter names")
@@ -77,6 +78,7 @@ def _ask(parser: ArgumentParser, arguments: list[str]) -> None:
     from vl_lightning.cli.quiet import silence_loading_bars
     from vl_lightning.console import printable
     from vl_lightning.inference import load
+    from vl_lightning.inference.acting import Acting
     from vl_lightning.json_schema import as_schema
 
     silence_loading_bars()
@@ -87,8 +89,9 @@ def _ask(parser: ArgumentParser, arguments: list[str]) -> None:
     if options.json_schema is not None:
         generation["json_schema"] = as_schema(options.json_schema)  # a mistake shows before the weights load
     assistant = load(weights.folder if weights else options.source, base=options.base, trust_heads=options.trust_heads)
+    acting = Acting(options.tool)
     answer = assistant.line_for(
-        options.question, options.image, options.video, options.system, options.as_source, generation
+        options.question, options.image, options.video, options.system, options.as_source, generation, acting
     )
     if answer.get("truncated"):
         notes.append("The answer was cut off. Raise --max_new_tokens.")

@@ -10,12 +10,14 @@ import torch
 from vl_lightning.batching.packing import Loaded, Packer
 from vl_lightning.data.sample import Sample
 from vl_lightning.errors import RowError
+from vl_lightning.inference.acting import played
 from vl_lightning.inference.voice import Voice
 from vl_lightning.metrics.predictions import prediction_record
 from vl_lightning.model.network import Network
 from vl_lightning.model.sampling import Request
 from vl_lightning.options import Generation
 from vl_lightning.pack import Generated, Pack, moved
+from vl_lightning.rollouts import Rollouts
 
 Line = dict[str, Any]
 
@@ -80,27 +82,46 @@ def _decoded(samples: list[Sample], is_list: bool) -> Loaded:
 
 
 def answered(
-    network: Network, voice: Voice, samples: Sequence[Sample], options: Generation, is_list: bool
+    network: Network,
+    voice: Voice,
+    samples: Sequence[Sample],
+    options: Generation,
+    rollouts: Rollouts | None,
+    is_list: bool,
 ) -> list[Line]:
     """Within `inferring`. Only the pixels of the rows that grow together are held at a time."""
     encoder = voice.encoder
     shares_prefixes = is_list and network.backbone.packs_attention
     packer = Packer(encoder.frontend, shares_prefixes, encoder.head_tokens, True, with_prompts=encoder.token_loss)
     numbered = [replace(sample, number=place) for place, sample in enumerate(samples)]
-    rater = voice.rater(options)
-    lines: dict[int, Line] = {}
+    rater = voice.rater(options, rollouts.agent.names if rollouts and rollouts.agent else None)
+    lines = []
     for together in runs_of(numbered, _TOKENS_ANSWERED_TOGETHER):
-        packs = list(packs_of(together, packer, network.model.device, is_list))
-        answers = _drawn(network, voice, packs, options) if encoder.token_loss else {}
-        for pack in packs:
-            by_head = network(pack=pack, predict=True, with_hidden=False).head_predictions if network.heads else {}
-            for number, row in enumerate(pack.rows):
-                assert row.exchange is not None
-                of_heads = {name: values[number] for name, values in by_head.items()}
-                named = {} if row.exchange.id is None else {"id": row.exchange.id}
-                lines[row.number] = named | prediction_record(row.exchange, answers.get(row.number), of_heads)
-                rater.rate(lines[row.number], answers.get(row.number))
-    return [lines[place] for place in range(len(samples))]
+        packs = list(packs_of(together, packer, network.model.device, is_list)) if network.heads or not rollouts else []
+        answers: dict[int, Generated] = {}
+        if rollouts:
+            answers = played(network, voice, rollouts, together, options)
+        elif encoder.token_loss:
+            answers = _drawn(network, voice, packs, options)
+        of_heads = _head_predictions(network, packs) if network.heads else {}
+        for sample in together:
+            assert sample.exchange is not None
+            answer = answers.get(sample.number)
+            line = {} if sample.exchange.id is None else {"id": sample.exchange.id}
+            line |= prediction_record(sample.exchange, answer, of_heads.get(sample.number, {}))
+            rater.rate(line, answer)
+            lines.append(line)
+    return lines
+
+
+def _head_predictions(network: Network, packs: list[Pack]) -> dict[int, dict[str, Any]]:
+    """By the rows' numbers, and then by head."""
+    predictions = {}
+    for pack in packs:
+        by_head = network(pack=pack, predict=True, with_hidden=False).head_predictions
+        for place, row in enumerate(pack.rows):
+            predictions[row.number] = {name: values[place] for name, values in by_head.items()}
+    return predictions
 
 
 def _drawn(network: Network, voice: Voice, packs: list[Pack], options: Generation) -> dict[int, Generated]:

@@ -13,11 +13,14 @@ from vl_lightning.checkpoint.weights import find_model
 from vl_lightning.data.containers.held import HeldTable
 from vl_lightning.data.row import Row
 from vl_lightning.errors import did_you_mean, require
+from vl_lightning.inference.acting import Acting
 from vl_lightning.inference.answering import Line, answered, inferring, naming_row
 from vl_lightning.inference.embedding import NO_TEXT, embedded, embedding_lines, item_rows
 from vl_lightning.inference.voice import Location, Picture, Voice
 from vl_lightning.model.network import Network
 from vl_lightning.options import LoRA
+from vl_lightning.rewards.finding import Named
+from vl_lightning.rollouts.environment import GivenEnvironment
 from vl_lightning.tuning.loading import load_base
 from vl_lightning.tuning.plan import Tuning
 from vl_lightning.tuning.spec import ModelSpec
@@ -31,6 +34,9 @@ class Answer(str):
     """How likely it is to be right."""
     calibrated = False
     """If not, `confidence` is the model's raw probability."""
+    turns: Sequence[dict[str, str]] = ()
+    ending: str | None = None
+    """Of an agent: what it wrote and was shown, and why it stopped."""
 
 
 class Assistant:
@@ -85,6 +91,9 @@ class Assistant:
         system: str | None = None,
         *,
         source: str | None = None,
+        tools: Sequence[Named] | None = None,
+        environment: GivenEnvironment | None = None,
+        max_turns: int | None = None,
         **generation: Any,
     ) -> Answer:
         """The answer as text. It is asked with the system turn and prompt of the run's validation rows.
@@ -94,9 +103,12 @@ class Assistant:
             video: A file or a list of frames.
             system: Takes the place of the run's. "" is none.
             source: Which of the run's sources to ask as, if their templates differ.
+            tools: Functions that the model may call. None: the built-in ones that it was trained with.
+            environment: What it acts in, as GRPO takes it.
+            max_turns: The most turns of the model. None: as in training.
             generation: The fields of `Generation`.
         """
-        line = self.line_for(question, images, video, system, source, generation)
+        line = self.line_for(question, images, video, system, source, generation, Acting(tools, environment, max_turns))
         require(
             line["prediction"] is not None,
             "This adapter trained its heads alone, and writes no text. Call predict(row).",
@@ -105,6 +117,8 @@ class Assistant:
         answer.truncated = line.get("truncated", False)
         answer.confidence = line["confidence"]
         answer.calibrated = line["calibrated"]
+        answer.turns = line.get("turns", ())
+        answer.ending = line.get("ending")
         if answer.truncated and "max_new_tokens" not in generation:
             warnings.warn("The answer was cut off. Pass a higher max_new_tokens.", stacklevel=2)
         return answer
@@ -117,29 +131,37 @@ class Assistant:
         system: str | None,
         source: str | None,
         generation: Mapping[str, Any],
+        acting: Acting,
     ) -> Line:
         """What `predict` gives, for the arguments of `ask`."""
         require(not self._voice.embeds, NO_TEXT)
         row = self._voice.row_of_question(question, images, video, system, source)
-        return self._lines([row], generation, is_list=False)[0]
+        return self._lines([row], generation, acting, is_list=False)[0]
 
     @overload
-    def predict(self, row: Mapping[str, Any], *, source: str | None = None, **generation: Any) -> Line: ...
+    def predict(self, row: Mapping[str, Any], **options: Any) -> Line: ...
 
     @overload
-    def predict(
-        self, row: Iterable[Mapping[str, Any]], *, source: str | None = None, **generation: Any
-    ) -> list[Line]: ...
+    def predict(self, row: Iterable[Mapping[str, Any]], **options: Any) -> list[Line]: ...
 
     def predict(
-        self, row: Mapping[str, Any] | Iterable[Mapping[str, Any]], *, source: str | None = None, **generation: Any
+        self,
+        row: Mapping[str, Any] | Iterable[Mapping[str, Any]],
+        *,
+        source: str | None = None,
+        tools: Sequence[Named] | None = None,
+        environment: GivenEnvironment | None = None,
+        max_turns: int | None = None,
+        **generation: Any,
     ) -> Line | list[Line]:
         """Takes a row in any layout, and gives what predictions.jsonl would: prediction, confidence, and more.
 
-        A list of rows, or a dataset, is computed in batches, and gives a list in the same order.
+        A list of rows, or a dataset, is computed in batches, and gives a list in the same order. The options are
+        those of `ask`.
         """
+        acting = Acting(tools, environment, max_turns)
         if isinstance(row, Mapping):
-            return self._lines([self._voice.row_of_record(row, source)], generation, is_list=False)[0]
+            return self._lines([self._voice.row_of_record(row, source)], generation, acting, is_list=False)[0]
         require(
             isinstance(row, Iterable) and not isinstance(row, str | bytes),
             f"predict takes a row as a dict, or a list of them, not a {type(row).__name__}. For a question, call ask.",
@@ -149,7 +171,7 @@ class Assistant:
         for place in range(len(table)):
             with naming_row(place):
                 rows.append(self._voice.row_of_record(table.record(place), source))
-        return self._lines(rows, generation, is_list=True)
+        return self._lines(rows, generation, acting, is_list=True)
 
     def embed(
         self,
@@ -180,21 +202,24 @@ class Assistant:
     def _inferring(self) -> AbstractContextManager[None]:
         return inferring(self._network, self._dtype)
 
-    def _lines(self, rows: Sequence[Row], generation: Mapping[str, Any], is_list: bool) -> list[Line]:
+    def _lines(self, rows: Sequence[Row], generation: Mapping[str, Any], acting: Acting, is_list: bool) -> list[Line]:
         """A bad row shows before any is computed."""
         if self._voice.embeds:
-            require(not generation, NO_TEXT)
+            require(not generation and acting == Acting(), NO_TEXT)
             with self._inferring():
                 return embedding_lines(self._network, self._voice, rows, is_list)
         encoder = self._voice.encoder
         options = self._voice.generation(generation)
+        rollouts = acting.rollouts(self._voice)
         samples = []
         for place, row in enumerate(rows):
             with naming_row(place if is_list else None):
+                if rollouts and rollouts.agent:
+                    rollouts.agent.require_usable(row)
                 sample = encoder.encode(row, predicting=True)
                 samples.append(encoder.to_answer(sample, predicting=True, generation=options))
         with self._inferring():
-            return answered(self._network, self._voice, samples, options, is_list)
+            return answered(self._network, self._voice, samples, options, rollouts, is_list)
 
     def _switch_off(self) -> None:
         while self._undo:

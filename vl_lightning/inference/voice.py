@@ -52,8 +52,8 @@ class Voice:
         """What is not given is as the weights were validated."""
         return as_options(Generation, self.description.settings.get("generation", {}) | dict(given), "generation")
 
-    def rater(self, options: Generation) -> Rater:
-        present = conditions(options, self.tuning.preprocessing, self.tuning.quantization)
+    def rater(self, options: Generation, tools: Sequence[str] | None) -> Rater:
+        present = conditions(options, self.tuning.preprocessing, self.tuning.quantization, tools)
         return Rater(self.encoder.vocabulary, self.description.calibration, present)
 
     def row_of_question(

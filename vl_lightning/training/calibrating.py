@@ -23,7 +23,9 @@ from vl_lightning.tuning.adapter import description_in, stored_description
 
 def rater_for(data: VLDataModule, stored: Mapping[str, Any]) -> Rater:
     tuning = data.needs.tuning
-    present = conditions(data.generation, tuning.preprocessing, tuning.quantization)
+    rollouts = data.needs.objective.rollouts
+    tools = rollouts.agent.names if rollouts and rollouts.agent else None
+    present = conditions(data.generation, tuning.preprocessing, tuning.quantization, tools)
     return Rater(data.encoder.vocabulary, stored, present)
 
 
@@ -117,7 +119,7 @@ def result_summary(stored: Mapping[str, Any]) -> list[str]:
 
 def why_raw(rater: Rater) -> str:
     if rater.has_others:
-        cause = "These weights are calibrated for other generation settings, pixel limits or quantization."
+        cause = "These weights are calibrated for other generation settings, pixel limits, quantization or tools."
         remedy = "Run `validate` with the present ones"
     else:
         cause = "These weights are not calibrated."

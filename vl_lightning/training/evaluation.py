@@ -1,5 +1,6 @@
 """Validation and test scores. Every rank gets every row's result, so scores do not depend on the strategy."""
 
+import re
 import warnings
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -25,6 +26,7 @@ from vl_lightning.training.tally import Tally
 from vl_lightning.training.trained import Trained
 
 _EXAMPLES = 3
+_RARE = re.compile(r"/(ending/\w+|tool_errors)$")  # an agent has many such figures, most of them 0
 
 
 class Evaluator(Callback):
@@ -114,7 +116,7 @@ class Evaluator(Callback):
         if is_fit:
             self._output.history.log(step, scores | found.beside(), to_loggers=True)
             label = "untuned" if trainer.sanity_checking else f"step {step}"
-            names = [name for name in scores if not is_of_one_part(name)]
+            names = [name for name in scores if not is_of_one_part(name) and (scores[name] or not _RARE.search(name))]
             shown = (f"{name} {scores[name]:.4f} {found.described(name)}".rstrip() for name in names)
             say(printable(f"{label}: " + "  ".join(shown)))
         else:

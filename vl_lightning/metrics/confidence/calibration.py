@@ -26,12 +26,17 @@ class Judged(NamedTuple):
     """Rows that share an image or video have the same."""
 
 
-def conditions(generation: Generation, preprocessing: Preprocessing, quantization: str | None) -> str:
-    """Stands for the settings that change the answers of given weights. A calibration holds only under its own."""
+def conditions(
+    generation: Generation, preprocessing: Preprocessing, quantization: str | None, tools: Sequence[str] | None
+) -> str:
+    """Stands for the settings that change the answers of given weights. A calibration holds only under its own.
+
+    `tools` are the names of an agent's. None is for a single answer.
+    """
     choosing = {key: value for key, value in generation.stored().items() if key not in ("max_new_tokens", "answers")}
     seeing = {key: value for key, value in vars(preprocessing).items() if key not in ("processor_path", "fit_tokens")}
     numbers = {key: float(value) for key, value in (choosing | seeing).items() if isinstance(value, int | float)}
-    return digest(choosing | seeing | numbers, quantization or "")[:16]
+    return digest(choosing | seeing | numbers, quantization or "", tools and sorted(tools))[:16]
 
 
 @dataclass

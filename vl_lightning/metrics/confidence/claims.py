@@ -16,6 +16,8 @@ from vl_lightning.pack import Generated
 Kind = Literal["answers", "fields", "boxes", "heads"]
 KINDS: tuple[Kind, ...] = ("answers", "fields", "boxes", "heads")
 
+_FINISHED = ("answered", "done", "cut")  # the last turn of these is an answer, if only a part of one
+
 
 @dataclass
 class Claim:
@@ -32,13 +34,15 @@ def claims_of(line: dict[str, Any], generated: Generated, speller: Speller) -> l
     spelled = speller(generated.ids, generated.log_probs)
     answer = _Answer(line["prediction"], spelled)
     final = line["final_answer"]
-    if generated.truncated and not final:
+    is_unfinished = generated.transcript is not None and generated.transcript.ending not in _FINISHED
+    is_cut_off = generated.truncated or is_unfinished
+    if is_unfinished or generated.truncated and not final:
         log_prob = -math.inf
     elif final == answer.text.strip():
         log_prob = spelled.log_prob([answer.whole])
     else:  # a stated answer is judged given the words that lead to it, with the character that ends it
         log_prob = answer.log_prob(final, [(0, len(final) + 1)])
-    claims = [Claim("answers", log_prob, line, generated.truncated), *_fields(line, answer), *_boxes(line, answer)]
+    claims = [Claim("answers", log_prob, line, is_cut_off), *_fields(line, answer), *_boxes(line, answer)]
     for other_line, other in zip(line.get("other_predictions", ()), generated.others, strict=False):
         claims += claims_of(other_line, other, speller)
     return claims
@@ -57,10 +61,10 @@ class _Answer:
     def __init__(self, text: str, spelled: Spelled) -> None:
         self.text = text
         self._spelled = spelled
-        self._start = spelled.text.rfind(text)
         _, closing, rest = spelled.text.rpartition("</think>")
         length = len(spelled.text)
         self.whole = (length - len(rest.lstrip("\n")) if closing else 0, length)
+        self._start = spelled.text.find(text, self.whole[0])
 
     def log_prob(self, part: str, ranges: list[Range]) -> float:
         """`ranges` are within `part`. One that was put together from several places gets the whole's probability."""

@@ -26,7 +26,7 @@ class Rater:
         line["calibrated"] = False
         if generated is None:
             claims = head_claims(line)
-        elif generated.log_probs:
+        elif generated.log_probs or generated.transcript:
             claims = claims_of(line, generated, self._speller)
         else:  # a subclass has put in answers of its own
             claims = []
