@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,8 @@ from vl_lightning.files import read_json
 Schema = dict[str, Any]
 
 _KEY = "model.generation.json_schema"
-_OPTIONS = {
-    "whitespace_pattern": r" |\r?\n[ \t]{0,40}",  # with any amount, a weak model may write blanks to the end
-    "json_allow_general_unicode_escapes": True,  # json.dumps writes them, so models are trained on them
-}
+_BLANKS = {"whitespace_pattern": r" |\r?\n[ \t]{0,40}"}  # with any amount, a weak model may write blanks to the end
+_ESCAPES = {"json_allow_general_unicode_escapes": True}  # json.dumps writes them, so models are trained on them
 _NOTES = {"discriminator", "example", "externalDocs", "xml", "id", "propertyOrdering"}
 """Keys of OpenAPI and its kin that constrain nothing."""
 
@@ -42,7 +40,16 @@ def as_schema(given: object) -> Schema:
 
 def lark_rule(schema: Schema) -> str:
     """The schema as the right side of a rule in llguidance's grammars."""
-    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})
+    options = _BLANKS | _ESCAPES if allows_escapes() else _BLANKS
+    return "%json " + json.dumps(schema | {"x-guidance": options})
+
+
+@cache
+def allows_escapes() -> bool:
+    """With llguidance 1.7, which vLLM holds an environment to, a letter such as é must be written as itself."""
+    import llguidance
+
+    return not llguidance.LLMatcher.validate_grammar("start: %json " + json.dumps({"x-guidance": _ESCAPES}))
 
 
 def violation(schema: Schema, text: str) -> str | None:

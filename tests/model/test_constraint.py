@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from vl_lightning import UserError, load
 from vl_lightning.data.vocabulary import Vocabulary
+from vl_lightning.json_schema import allows_escapes
 from vl_lightning.model import sampling
 from vl_lightning.model.choosing import Chooser
 from vl_lightning.model.constraint import Grammar
@@ -116,8 +117,9 @@ def test_the_schema_holds_after_any_reasoning(family, models):
 def test_what_a_tuned_model_writes_is_let_through_and_no_control_token(models):
     vocabulary = vocabulary_of(models("qwen3_5"), ["<cat>"])
     value = {"a": "é/<cat>\n😀"}
-    texts = [json.dumps(value), json.dumps(value, ensure_ascii=False), json.dumps(value, indent=4), '{"a":""}']
-    for text in texts:
+    texts = [json.dumps(value, ensure_ascii=False, indent=indent) for indent in (None, 4)]
+    assert (written(vocabulary, json.dumps(value)) is not None) == allows_escapes()
+    for text in [*texts, '{"a":""}']:
         assert written(vocabulary, text) == text
     assert written(vocabulary, '"<cat>"', schema={"enum": ["<cat>"]}) == '"<cat>"'
     for wish in ('{"a": "<|image_pad|>"}', '{"a": "</think>"}', '{"a": "x"', "{" + " " * 99 + '"a": "x"}'):

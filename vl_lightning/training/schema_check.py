@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from vl_lightning.data.dataset import Dataset
-from vl_lightning.json_schema import Schema, violation
+from vl_lightning.json_schema import Schema, allows_escapes, violation
 from vl_lightning.model.constraint import Grammar
 from vl_lightning.training.references import encoder_of, own_answer, spread_numbers
 from vl_lightning.training.reward_check import Findings
@@ -46,6 +46,8 @@ def _unwritable(grammar: Grammar, text: str) -> str | None:
     if start == len(text):
         return None
     before = text[max(0, start - _SHOWN_CHARACTERS) : start]
+    if "\\u" in text[max(0, start - 5) : start + 2] and not allows_escapes():
+        return f"after {before!r} it has a \\u escape. Write the letter itself, or install llguidance 1.9.1 or later"
     return (
         f"after {before!r} it cannot go on with {text[start : start + _SHOWN_CHARACTERS]!r}. Generated JSON has its "
         "keys in the order of the schema's `properties`, obeys `format`, and has no \\/ and no run of blanks"
