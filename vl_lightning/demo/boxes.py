@@ -1,4 +1,4 @@
-"""The agent's demo: a closed box, whose content can be known only by looking."""
+"""An agent's demo: two closed boxes. The model may open one, and is to name the colour in the one that is asked for."""
 
 import json
 import random
@@ -9,39 +9,38 @@ import PIL.Image
 from vl_lightning.demo.shapes import COLOURS, SHAPES, picture_of
 from vl_lightning.rollouts import Environment
 
-_QUESTION = "Colour?"
-_LOOK = "look"
+_BOXES = ("A", "B")
 
 
-class ClosedBox(Environment):
-    def reset(self, answer: str, case: int) -> None:  # type: ignore[override]
-        self.colour = answer
-        self.content = _content(answer, case)
+class Boxes(Environment):
+    def reset(self, box: str, answer: str) -> None:  # type: ignore[override]
+        self.answer = answer
+        self.colours = {name: self.random.choice(list(COLOURS)) for name in _BOXES} | {box: answer}
+        self.is_open = False
 
     def step(self, action: str) -> tuple[PIL.Image.Image | None, float, bool]:
-        if action == _LOOK:
-            return self.content, 0.0, False
-        return None, float(action == self.colour), True
+        if self.is_open or action not in _BOXES:
+            return None, float(self.is_open and action == self.answer), True
+        self.is_open = True
+        return _content(self.colours[action], self.random), 0.0, False
 
 
 def make_boxes(folder: Path) -> None:
-    """The guesses teach the words of the game alone: they look one time in three, and name a colour at random."""
+    """The guesses teach the words of the game alone: they open any box, and name any colour."""
     generator = random.Random(0)
-    cases = [{"question": _QUESTION, "answer": generator.choice(list(COLOURS)), "case": case} for case in range(1124)]
+    cases = []
     guesses = []
-    for case in range(1024):
-        turns = [_QUESTION, generator.choice(list(COLOURS))]
-        images = []
-        if case % 3 == 0:
-            turns[1:1] = [_LOOK, "<image>"]
-            images.append(f"{case}.png")
-            _content(generator.choice(list(COLOURS)), case).save(folder / images[0])
+    for number in range(1124):
+        box = generator.choice(_BOXES)
+        question = f"Colour in {box}"
+        cases.append({"question": question, "box": box, "answer": generator.choice(list(COLOURS))})
+        _content(generator.choice(list(COLOURS)), generator).save(folder / f"{number}.png")
+        turns = [question, generator.choice(_BOXES), "<image>", generator.choice(list(COLOURS))]
         messages = [{"role": "assistant" if place % 2 else "user", "content": text} for place, text in enumerate(turns)]
-        guesses.append({"messages": messages, "images": images})
+        guesses.append({"messages": messages, "images": [f"{number}.png"]})
     for name, rows in {"train": cases[:1024], "val": cases[1024:], "train_guesses": guesses}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def _content(colour: str, case: int) -> PIL.Image.Image:
-    generator = random.Random(case)
+def _content(colour: str, generator: random.Random) -> PIL.Image.Image:
     return picture_of(colour, generator.choice(SHAPES), generator)

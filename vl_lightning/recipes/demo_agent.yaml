@@ -1,9 +1,9 @@
-# A small model learns, by reward alone, to look into a box and name the colour that it sees. It needs no download.
+# A small model learns, by reward alone, to open the right box and name the colour in it. It needs no download.
 model:
   name_or_path: demo:box_guesser
   objective:
     class_path: GRPO
-    init_args: {environment: vl_lightning.demo.boxes.ClosedBox, generations: 8, max_new_tokens: 8, max_turns: 2}
+    init_args: {environment: vl_lightning.demo.boxes.Boxes, generations: 8, max_new_tokens: 8, max_turns: 2}
   train: [merger]
   optimizer: {lr: 3.0e-4}
   score_untuned: true
