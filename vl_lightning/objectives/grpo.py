@@ -1,6 +1,7 @@
 """Group relative policy optimisation: samples that are rewarded above their group's mean become likelier."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -130,6 +131,7 @@ class GRPO(Objective):
         )
         of_rewards = [name for reward in self.rewards.each for name in reward.columns]
         self.columns = (*of_rewards, *(environments.columns if environments else ()))
+        self._environments = environments
         self.beta = beta
         self.uses_reference = beta > 0
         self.kind = loss
@@ -142,6 +144,9 @@ class GRPO(Objective):
         require_usable(row, self.rewards.each)
         if self.rollouts.agent:
             self.rollouts.agent.require_usable(row)
+        if self._environments:  # its rows may all have one prompt
+            names = self._environments.columns or sorted(map(str, row.fields.keys() - {"id"}))
+            row = replace(row, situation=repr(row.columns(names)))
         return [row]
 
     def learns_from(self, sample: Sample) -> bool:

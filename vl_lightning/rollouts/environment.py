@@ -17,7 +17,7 @@ from vl_lightning.rewards.functions import Parameters
 from vl_lightning.rollouts.tools import Tool
 
 KEY = "model.objective.environment"
-_NOT_COLUMNS = ("seed", "images", "image")
+_NOT_COLUMNS = ("images", "image")
 
 
 class Environment(Configured):

@@ -30,7 +30,7 @@ class Gymnasium(Environment):
         self._options = options
         self.env: Any = None
 
-    def reset(self, **columns: Any) -> list[Any]:
+    def reset(self, seed: int) -> list[Any]:  # type: ignore[override]
         """A row's `seed` fixes the episode. Otherwise it follows from the row and the step."""
         import gymnasium
 
@@ -45,8 +45,7 @@ class Gymnasium(Environment):
         require(len(names) == len(numbers), f"{KEY}: it has {len(numbers)} actions, and {len(names)} are named.")
         self._numbers = {name.casefold(): number for name, number in zip(names, numbers, strict=True)}
         self._request = f"Answer with one of: {', '.join(names)}."
-        seed = columns.get("seed")
-        self.env.reset(seed=self.seed if seed is None else int(seed))
+        self.env.reset(seed=int(seed))
         return ["\n", self._picture(), self._request]
 
     def step(self, action: str) -> tuple[Any, float, bool]:
