@@ -18,7 +18,8 @@ Options = TypeVar("Options")
 if TYPE_CHECKING:
     GivenSchema = Schema | str | type | None
 else:
-    GivenSchema = Schema | str | None  # shown `type`, the command line's parser would import any name
+    # Shown `type`, the command line's parser would import any name. Shown `Any`, it would read "no" as false.
+    GivenSchema = dict | str | None
 
 
 def as_options(kind: type[Options], value: Any, key: str) -> Options:

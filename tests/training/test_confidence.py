@@ -6,11 +6,13 @@ import shutil
 
 import pytest
 import torch
+import yaml
 from chats import chat, stock_inputs, stock_model, write_rows
 from commands import run_cli
 from lightning.pytorch.callbacks import EMAWeightAveraging
 from runs import fit, trainer
 from safetensors.torch import load_file, save_file
+from short_runs import fit_arguments
 from transformers import AutoProcessor
 
 from vl_lightning import Checkpointer, UserError, VLDataModule, VLModule, load
@@ -150,8 +152,8 @@ def test_with_few_rows_it_is_the_probability_that_stock_code_gives(learned, mode
         line = load(tmp_path).predict({"question": "B?"}, **generation)
         inputs, labels = stock_inputs(AutoProcessor.from_pretrained(models()), chat("B?", line["prediction"]))
         logits = stock_model(models(), tmp_path / "adapter")(**inputs).logits[0, :-1]
-        labelled = labels[0, 1:] >= 0
-        log_probs = logits[labelled].log_softmax(-1).gather(1, labels[0, 1:][labelled, None])[:, 0].tolist()
+        labelled = labels[0, 1:] >= 0  # the last is the line break after the end token
+        log_probs = logits[labelled].log_softmax(-1).gather(1, labels[0, 1:][labelled, None])[:-1, 0].tolist()
         assert not line["calibrated"] and line["confidence"] == pytest.approx(math.exp(sum(log_probs)), abs=2e-4)
         assert line["fields"]["n"]["confidence"] == pytest.approx(math.exp(sum(log_probs[5:8])), abs=2e-4)
     assert "Not calibrated, which takes 50 rows" in (tmp_path / "report.html").read_text()
@@ -203,3 +205,32 @@ def test_check_names_the_references_that_break_the_schema(models, tmp_path):
     ]
     for cause in causes:
         assert f"train.jsonl:{cause}" in printed
+
+
+@slow
+def test_the_commands_keep_a_configs_schema_as_it_was_written(models, tmp_path):
+    schema = {
+        "type": "object",
+        "properties": {"z.z": {"$ref": "#/$defs/small"}, "a": {"const": None}},
+        "required": ["z.z", "a"],
+        "additionalProperties": False,
+        "$defs": {"small": {"enum": [1, "no"]}},
+    }
+    rows = write_rows(tmp_path / "rows.jsonl", [chat("A?", '{"z.z": 1, "a": null}'), chat("B?", "[]")])
+    model = {"metrics": ["json_f1"], "generation": {"json_schema": schema, "max_new_tokens": 40}}
+    (tmp_path / "given.yaml").write_text(yaml.safe_dump({"model": model}, sort_keys=False))
+    root = tmp_path / "run"
+    settings = {"data.train": rows, "data.val": rows, "trainer.max_steps": 1}
+    fitted = run_cli(*fit_arguments(models(), root, settings), "--config", tmp_path / "given.yaml")
+    assert "1 reference answer(s) break model.generation.json_schema" in fitted.out
+
+    predict = ["predict", "--config", root / "config.yaml", "--data.predict", rows]
+    assert "Confidence is the model's raw probability" in run_cli(*predict).out
+    saved = yaml.safe_load((root / "config.yaml").read_text())["model"]["generation"]["json_schema"]
+    assert json.dumps(saved) == json.dumps(schema)
+    line = lines_of(root / "predictions.jsonl")[0]
+    assert list(json.loads(line["prediction"]).items())[1] == ("a", None)
+    assert json.loads(run_cli("ask", root, "A?", "--json").out)["fields"].keys() == {'["z.z"]', "a"}
+    assert run_cli("ask", root, "A?", "--json_schema", '{"const": 7}').out.strip() == "7"
+    assert run_cli(*predict, "--model.generation.json_schema", "null").code == 0
+    assert "fields" not in lines_of(root / "predictions.jsonl")[0]

@@ -93,6 +93,7 @@ def _ask(parser: ArgumentParser, arguments: list[str]) -> None:
     answer = assistant.line_for(
         options.question, options.image, options.video, options.system, options.as_source, generation, acting
     )
+    require(options.json or "failure" not in answer, answer.get("failure", ""))
     if answer.get("truncated"):
         notes.append("The answer was cut off. Raise --max_new_tokens.")
     if options.json:

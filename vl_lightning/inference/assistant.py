@@ -113,6 +113,7 @@ class Assistant:
             line["prediction"] is not None,
             "This adapter trained its heads alone, and writes no text. Call predict(row).",
         )
+        require("failure" not in line, line.get("failure", ""))  # a bare text would hide it
         answer = Answer(line["prediction"])
         answer.truncated = line.get("truncated", False)
         answer.confidence = line["confidence"]

@@ -1,5 +1,6 @@
 """A curve for each kind of claim, as it is fitted, stored and applied."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
@@ -36,7 +37,8 @@ def conditions(
     choosing = {key: value for key, value in generation.stored().items() if key not in ("max_new_tokens", "answers")}
     seeing = {key: value for key, value in vars(preprocessing).items() if key not in ("processor_path", "fit_tokens")}
     numbers = {key: float(value) for key, value in (choosing | seeing).items() if isinstance(value, int | float)}
-    return digest(choosing | seeing | numbers, quantization or "", tools and sorted(tools))[:16]
+    schema = json.dumps(generation.schema)  # the order of its keys counts
+    return digest(choosing | seeing | numbers, schema, quantization or "", tools and sorted(tools))[:16]
 
 
 @dataclass
