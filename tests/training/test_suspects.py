@@ -14,7 +14,7 @@ from commands import run_cli
 from post_training import vowels
 from runs import SGD, fit, trainer
 
-from vl_lightning import DPO, GRPO, KTO, Checkpointer, VLDataModule, VLModule
+from vl_lightning import DPO, GRPO, KTO, Checkpointer, Distill, VLDataModule, VLModule
 from vl_lightning.families.qwen.small import make_model
 from vl_lightning.heads import Classification
 from vl_lightning.training.row_losses import Evidence, Pass, RowLosses
@@ -159,7 +159,7 @@ def test_a_heads_wrong_label_comes_first(learner, tmp_path):
 
 
 @pytest.mark.slow
-def test_pairs_and_thumbs_have_suspects_and_sampled_answers_have_none(learner, tmp_path):
+def test_pairs_and_thumbs_have_suspects_and_samples_and_a_teacher_give_none(learner, tmp_path):
     rows = [chat("ab"[n % 2], "Yes") for n in range(12)]
     pairs = [row | {"rejected_response": "No"} for row in rows]
     pairs[5] = chat("b", "No") | {"rejected_response": "Yes"}
@@ -171,4 +171,5 @@ def test_pairs_and_thumbs_have_suspects_and_sampled_answers_have_none(learner, t
     assert (shown(tmp_path / "thumbs")[0]["id"], shown(tmp_path / "thumbs")[0]["marks"]) == (7, {"label": False})
 
     fit(learner, rows, tmp_path / "sampled", {"objective": GRPO([vowels], generations=2, max_new_tokens=2)})
-    assert not list((tmp_path / "sampled").glob("suspects*"))
+    fit(learner, rows, tmp_path / "taught", {"objective": Distill(str(tmp_path / "pairs/adapter"))})
+    assert not [*tmp_path.glob("sampled/suspects*"), *tmp_path.glob("taught/suspects*")]
