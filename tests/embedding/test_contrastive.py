@@ -20,6 +20,7 @@ from vl_lightning.batching.items import owners_of
 from vl_lightning.data.sample import Item
 from vl_lightning.metrics.retrieval import Search, rankings
 from vl_lightning.report import write_report
+from vl_lightning.strategies.placement import from_every_rank
 
 slow = pytest.mark.slow
 release = pytest.mark.release
@@ -41,7 +42,8 @@ def path(rows, tmp_path_factory):
 def start(models, path, tmp_path_factory):
     """A run of one step, after which LoRA's B is not zero."""
     root = tmp_path_factory.mktemp("start")
-    model = MODEL | {"objective": Contrastive(sizes=[32, 8])}
+    lora = LoRA(r=3, alpha=3, dropout=0.3, parts=["language", "vision"])
+    model = MODEL | {"objective": Contrastive(sizes=[32, 8]), "lora": lora}
     fit(models(), path, root, model, {"val": path, "system": SYSTEM, "global_batch_size": 5}, max_steps=2)
     return root
 
@@ -54,6 +56,16 @@ class Packs(Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         self.items += [sample.item for sample in batch.samples]
         self.tokens.append(len(batch.pack.input_ids))
+
+
+class NoDocumentTwice(Packs):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        super().on_train_batch_end(trainer, module, outputs, batch, batch_idx)
+        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
+            items = [item for of_rank in from_every_rank(self.items) for item in of_rank]
+            wanted = {document.key for item in items for document in item.documents}
+            assert wanted and sorted(item.key for item in items if not item.is_query) == sorted(wanted)
+            self.items = []
 
 
 def stepped(model, lr=0.01):
@@ -93,7 +105,7 @@ def test_a_step_is_the_plain_one_with_each_document_once(
 @slow
 @pytest.mark.parametrize("name", ["ddp", "zero3", *(pytest.param(name, marks=release) for name in ("zero2", "fsdp"))])
 def test_two_ranks_equal_one_and_resume_on_one(name, models, path, alone, tmp_path):
-    on_ranks(name, models, path, tmp_path, max_steps=2, accumulate_grad_batches=2)
+    on_ranks(name, models, path, tmp_path, max_steps=2, accumulate_grad_batches=2, callbacks=[NoDocumentTwice()])
     assert (
         history(tmp_path)[-1]["val/ndcg@10"] == [line for line in alone.history if "val/loss" in line][0]["val/ndcg@10"]
     )
