@@ -143,7 +143,7 @@ def _with_configs_found(arguments: list[str]) -> list[str]:
             continue
         if Path(name).is_file():
             saved = read_config(Path(name))
-            split[place] = name if saved is None else yaml.safe_dump(saved, default_flow_style=True)
+            split[place] = name if saved is None else yaml.safe_dump(saved, default_flow_style=True, sort_keys=False)
         else:
             recipes = {key: file for key, file in shipped().items() if file.name.endswith(".yaml")}
             advice = f"Check the path.{did_you_mean(Path(name).stem, recipes)} `vl-lightning recipes` lists ours."

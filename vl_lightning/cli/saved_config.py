@@ -119,6 +119,7 @@ def _inputs(config: Config) -> Iterator[tuple[Any, Any]]:
     yield from _texts(model, "name_or_path", "base")
     if isinstance(objective := model.get("objective"), dict):
         yield from _texts(objective.get("init_args") or {}, "teacher", "teacher_base")
+    yield from _texts(model.get("generation") or {}, "json_schema")
     yield from _texts(data, "processor_path")
     for split in _SPLITS:
         yield from _source_paths(data, split)
