@@ -71,7 +71,7 @@ def test_the_demos_of_dpo_and_grpo_raise_the_score_on_unseen_images(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demo_of_an_agent_learns_to_open_the_right_box_and_to_see(tmp_path):
+def test_the_demo_of_an_agent_learns_to_open_the_box_and_to_see(tmp_path):
     result = run_cli("fit", "--config", "demo_agent", cwd=tmp_path, env={"HF_HUB_OFFLINE": 1})
     assert result.code == 0, result.err
     first, *_, last = history(tmp_path / "runs/demo-agent")

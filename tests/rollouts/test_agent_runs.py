@@ -49,7 +49,7 @@ def test_validation_test_predict_and_ask_play_the_same_episode(models, mixed, zo
     assert trainer(tmp_path / "predict").predict(module, data)[0][0]["turns"] == row["turns"]
     assistant, image = load(tmp_path), mixed[1][0]["images"]
     assert assistant.ask("What is this?", image).turns == row["turns"]
-    assert drawn == validated * 3
+    assert [ids for ids in drawn if len(ids) > 1] == validated * 3  # the start tries an episode with one token
     assert assistant.ask("What is this?", image, tools=["zoom"], max_turns=1).ending == "max_turns"
     assert not assistant.ask("What is this?", image, tools=[], max_new_tokens=2).turns
 
@@ -116,3 +116,10 @@ def test_zoom_is_refused_beside_a_transform_that_moves_pixels(models, mixed, tmp
     with pytest.raises(UserError, match="zoom gets the row's own images"):
         model = {"objective": GRPO(["anls"], tools=["zoom"])}
         fit(models(), mixed[1][:1], tmp_path, model, {"transform": v2.RandomHorizontalFlip()})
+
+
+def test_rows_with_one_prompt_are_held_out_one_by_one(models, tmp_path):
+    rows = [{"prompt": "Go.", "level": level} for level in range(1, 41)]
+    objective = GRPO(environment=Fussy, generations=2, max_new_tokens=2, engine=Script([["1"], ["2"]]))
+    module = fit(models(), rows, tmp_path, {"objective": objective}, {"val_fraction": 0.25}, limit_val_batches=0)
+    assert 5 < len(module.data.dataset("val")) < 15

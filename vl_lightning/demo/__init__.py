@@ -10,12 +10,12 @@ _MADE_FROM = {"guesser": ("model", "colours"), "box_guesser": ("model", "boxes")
 
 
 def made_path(name: str, root: Path) -> Path:
-    from vl_lightning.demo import boxes, clips, post_training, shapes
+    from vl_lightning.demo import box, clips, post_training, shapes
     from vl_lightning.families.qwen.small import make_model
 
     makers = {"model": make_model, "shapes": shapes.make_shapes, "clips": clips.make_clips}
     makers |= {"colours": post_training.make_colours, "guesser": post_training.make_guesser}
-    makers |= {"boxes": boxes.make_boxes, "box_guesser": post_training.make_guesser}
+    makers |= {"boxes": box.make_boxes, "box_guesser": post_training.make_guesser}
     kind, _, file = name.removeprefix(PREFIX).partition("/")
     needed = [made_path(PREFIX + other, root).resolve() for other in _MADE_FROM.get(kind, ())]
     require_choice(f"The demo file in {name!r}", kind, makers)

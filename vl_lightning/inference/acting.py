@@ -45,7 +45,7 @@ class Acting:
             tools = [name for name in stored if isinstance(name, str) and name in BUILT_IN]
             if len(tools) < len(stored) or trained.get("environment"):
                 advice = "Pass them as tools= or environment=, or pass tools=[] for a single answer."
-                warnings.warn(f"These weights were trained with tools or an environment. {advice}", stacklevel=4)
+                warnings.warn(f"These weights were trained with tools or an environment. {advice}", stacklevel=5)
         if not tools and self.environment is None:
             if self.max_turns is not None:
                 raise UserError("max_turns needs tools or an environment.")

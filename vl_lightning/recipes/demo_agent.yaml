@@ -1,11 +1,11 @@
-# A small model learns, by reward alone, to open the right box and name the colour in it. It needs no download.
+# A small model learns, by reward alone, to open a box and name the colour in it. It needs no download.
 model:
   name_or_path: demo:box_guesser
   objective:
     class_path: GRPO
-    init_args: {environment: vl_lightning.demo.boxes.Boxes, generations: 8, max_new_tokens: 8, max_turns: 2}
+    init_args: {environment: vl_lightning.demo.box.ClosedBox, generations: 8, max_new_tokens: 8, max_turns: 2}
   train: [merger]
-  optimizer: {lr: 3.0e-4}
+  optimizer: {lr: 5.0e-4}
   score_untuned: true
 data:
   train: demo:boxes/train.jsonl
