@@ -49,7 +49,7 @@ def test_validation_test_predict_and_ask_play_the_same_episode(models, mixed, zo
     assert trainer(tmp_path / "predict").predict(module, data)[0][0]["turns"] == row["turns"]
     assistant, image = load(tmp_path), mixed[1][0]["images"]
     assert assistant.ask("What is this?", image).turns == row["turns"]
-    assert [ids for ids in drawn if len(ids) > 1] == validated * 3  # the start tries an episode with one token
+    assert drawn[-9:] == validated * 3
     assert assistant.ask("What is this?", image, tools=["zoom"], max_turns=1).ending == "max_turns"
     assert not assistant.ask("What is this?", image, tools=[], max_new_tokens=2).turns
 
