@@ -99,6 +99,8 @@ class Objective(Configured):
     takes: Takes = "answers"
     columns: Sequence[str] = ()
     """The keys of a record that it reads itself. They count as used, and each sample has them."""
+    needs_question = True
+    """False where something else may write the whole prompt, as an environment does."""
     uses_reference = False
     """Whether `prepare` scores with the weights that the run started from."""
     teacher: Teacher | None = None
