@@ -36,7 +36,8 @@ def link_with_dependencies(name: str, folder: Path, extras: frozenset[str] = fro
 def python_of(trainer: str, work: Path) -> Path:
     """The interpreter that runs a trainer. Installs it on first use."""
     root = work / "venvs" / trainer
-    python, stamp = root / "bin" / "python", root / "installed.txt"
+    python = root / "bin" / "python"
+    stamp = root / "installed.txt"
     as_here = (*SHARED, "transformers", "peft", "lightning") if trainer == "ours" else SHARED
     pins = [*PINS[trainer], *(f"{name}=={importlib.metadata.version(name)}" for name in as_here)]
     if stamp.exists() and stamp.read_text().splitlines() == pins:

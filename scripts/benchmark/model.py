@@ -13,7 +13,8 @@ import torch
 from environments import pip
 from transformers import AutoConfig, AutoModelForImageTextToText, PretrainedConfig
 
-LORA_RANK, LORA_ALPHA = 16, 32
+LORA_RANK = 16
+LORA_ALPHA = 32
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 LINEAR_TARGETS = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
 VOCABULARY = 151_936
@@ -127,7 +128,8 @@ def build_model(folder: Path, shape: Shape, family: str, dtype: str, work: Path)
 
 def needed_flops(shape: Shape, tokens: int, labels: int, patches: int) -> float:
     """The matmul work that a training pass over one row with one image cannot avoid."""
-    width, tower = shape.width, shape.width // 2
+    width = shape.width
+    tower = width // 2
     block = 2 * patches * 12 * tower**2 + 4 * patches**2 * tower
     merger = 2 * (patches / 4) * 4 * tower * (4 * tower + width)
     vision = 2 * patches * (3 * 2 * 16 * 16) * tower + shape.blocks * block + (1 + len(shape.deepstack)) * merger

@@ -30,11 +30,13 @@ class Clock(L.Callback):
     def on_train_end(self, *_, **__):
         self.seconds = time.perf_counter() - self.started
 
-    on_predict_start, on_predict_end = on_train_start, on_train_end
+    on_predict_start = on_train_start
+    on_predict_end = on_train_end
 
 
 class TrlClock(TrainerCallback):
-    on_train_begin, on_train_end = Clock.on_train_start, Clock.on_train_end
+    on_train_begin = Clock.on_train_start
+    on_train_end = Clock.on_train_end
 
 
 def odd_tokens(completion_ids, **_):
@@ -43,7 +45,8 @@ def odd_tokens(completion_ids, **_):
 
 
 def rows_in(folder, images, questions=1):
-    random, rows = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    rows = []
     for number in range(images):
         picture(random, IMAGE_SIDE).save(path := folder / f"{number}.jpg")
         for word in WORDS[:questions]:
@@ -72,7 +75,8 @@ def trls(args, rows, folder, epochs, tokens=None):
     shared = {"num_train_epochs": epochs, "gradient_accumulation_steps": len(rows), "gradient_checkpointing": False}
     shared |= {"bf16": args.precision != "32-true", "use_cpu": not torch.cuda.is_available(), "report_to": "none"}
     shared |= {"save_strategy": "no", "disable_tqdm": True, "model_init_kwargs": {"dtype": args.dtype}}
-    clock, processor = TrlClock(), AutoProcessor.from_pretrained(args.model, padding_side="left")
+    clock = TrlClock()
+    processor = AutoProcessor.from_pretrained(args.model, padding_side="left")
     given = {"train_dataset": Dataset.from_list(chats), "processing_class": processor, "callbacks": [clock]}
     given["peft_config"] = LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules=LORA_TARGETS)
     if tokens:
@@ -86,7 +90,8 @@ def trls(args, rows, folder, epochs, tokens=None):
 
 def scoring(args, folder):
     """Four answers of eight tokens about each image."""
-    rows, clock = [{key: row[key] for key in ("image", "prompt")} for row in rows_in(folder, args.images, 4)], Clock()
+    rows = [{key: row[key] for key in ("image", "prompt")} for row in rows_in(folder, args.images, 4)]
+    clock = Clock()
     data = VLDataModule(predict=rows, cache_dir=str(folder / "cache"), num_workers=0)
     trainer = L.Trainer(default_root_dir=folder, callbacks=clock, precision=args.precision, devices=1, **QUIET)
     trainer.predict(VLModule(args.model, generation={"max_new_tokens": 8}), data)
@@ -111,8 +116,8 @@ def race(name, args, folder):
     if kind == "dpo":
         return ours(args, rows, folder, DPO(), int(size)), trls(args, rows, folder / "trl", int(size))
     prompts = [{key: row[key] for key in ("image", "prompt")} for row in rows]
-    own = ours(args, prompts, folder, GRPO([odd_tokens], SAMPLES, int(size)), 1)
-    return own, trls(args, rows, folder / "trl", 1, int(size))
+    our_seconds = ours(args, prompts, folder, GRPO([odd_tokens], SAMPLES, int(size)), 1)
+    return our_seconds, trls(args, rows, folder / "trl", 1, int(size))
 
 
 def main():
@@ -134,8 +139,8 @@ def main():
         build_model(Path(args.model), SHAPES[args.shape], "qwen3_vl", args.dtype, args.work)
     for name in args.races:
         with TemporaryDirectory() as folder:
-            own, other = race(name, args, Path(folder))
-        print(f"{name}: {own:.1f} s against {other:.1f} s, {other / own:.2f}x", flush=True)
+            seconds, of_peer = race(name, args, Path(folder))
+        print(f"{name}: {seconds:.1f} s against {of_peer:.1f} s, {of_peer / seconds:.2f}x", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,15 +23,19 @@ from vl_lightning.families.registry import backbone_of
 from vl_lightning.model import attention, fusion
 from vl_lightning.model.lean import make_lean
 
-FLOPS, BYTES = 700e12, 2.8e12
-TOKENS, ROW = 8000, 2000
+FLOPS = 700e12
+BYTES = 2.8e12
+TOKENS = 8000
+ROW = 2000
 FREE = ("empty", "new_empty", "_unsafe_view", "detach", "lift_fresh", "_reinterpret_tensor")
 
 
 class Bill(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.seconds, self.launches, self.lines = Counter(), 0, []
+        self.seconds = Counter()
+        self.launches = 0
+        self.lines = []
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -44,7 +48,8 @@ class Bill(TorchDispatchMode):
         self.lines.append(f"{seconds * 1e3:7.3f} ms  {kind:9} {name}")
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        name, kwargs = function.overloadpacket.__name__, kwargs or {}
+        name = function.overloadpacket.__name__
+        kwargs = kwargs or {}
         if name == "sum_of_products":
             first, *others = zip(*args, strict=True)
             total = self._matmul("mm", first, {})
@@ -77,7 +82,8 @@ class PricedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx, bill, query, key, value):
         output = torch.empty_like(query, memory_format=torch.contiguous_format)
-        ctx.bill, ctx.flops = bill, 2 * ROW * query.numel()
+        ctx.bill = bill
+        ctx.flops = 2 * ROW * query.numel()
         ctx.save_for_backward(query, key, value, output)
         bill.add("big", "attention", bytes_of(query, key, value, output), ctx.flops)
         return output
@@ -90,7 +96,9 @@ class PricedAttention(torch.autograd.Function):
 
 def layer_of(dropout):
     config = config_of(SHAPES["2b"], "qwen3_vl")
-    config.text_config.num_hidden_layers, config.text_config.vocab_size, config.vision_config.depth = 1, 64, 0
+    config.text_config.num_hidden_layers = 1
+    config.text_config.vocab_size = 64
+    config.vision_config.depth = 0
     config.vision_config.deepstack_visual_indexes = []
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
     lora = LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, lora_dropout=dropout, target_modules=LORA_TARGETS)
@@ -103,10 +111,14 @@ def layer_of(dropout):
 
 def price(way, dropout):
     """The bill, and the bytes that a token keeps for backward."""
-    (backbone, layer), bill, kept = layer_of(dropout), Bill(), {}
-    hidden, cos = torch.zeros(1, TOKENS, 2048).bfloat16().requires_grad_(), torch.ones(1, TOKENS, 128).bfloat16()
+    (backbone, layer) = layer_of(dropout)
+    bill = Bill()
+    kept = {}
+    hidden = torch.zeros(1, TOKENS, 2048).bfloat16().requires_grad_()
+    cos = torch.ones(1, TOKENS, 128).bfloat16()
     pack_pass = SimpleNamespace(kept=None, pack=SimpleNamespace(visibility=None))
-    forward, direction = layer, torch.ones_like(hidden)
+    forward = layer
+    direction = torch.ones_like(hidden)
     if way == "eager":
         make_lean(backbone)
     elif way == "compiled":

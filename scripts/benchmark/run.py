@@ -161,7 +161,9 @@ def measure(trainer: str, job: dict[str, Any], workload: Workload, folder: Path,
 
 def run_workload(name: str, args: argparse.Namespace, results: dict[str, Any], home: Path) -> list[str]:
     """Runs the chosen trainers, saves the results after each, and returns the failures."""
-    workload, shape, dtype = WORKLOADS[name], SHAPES[args.shape], args.dtype
+    workload = WORKLOADS[name]
+    shape = SHAPES[args.shape]
+    dtype = args.dtype
     model = args.work / "models" / f"{args.family}-{args.shape}-{dtype}"
     if not model.exists():
         in_new_process(build_model, model, shape, args.family, dtype, args.work)

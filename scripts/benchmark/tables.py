@@ -41,7 +41,8 @@ def comparison(label: str, runs: Runs, key: str) -> list[str]:
 
 
 def matmul_share(results: dict[str, Any]) -> str:
-    entry, workload = results["workloads"]["distinct"], WORKLOADS["distinct"]
+    entry = results["workloads"]["distinct"]
+    workload = WORKLOADS["distinct"]
     run = entry["runs"]["ours"]
     row_flops = needed_flops(SHAPES[results["shape"]], workload.tokens, workload.labels, (IMAGE_SIDE // 16) ** 2)
     rate = entry["size"]["rows"] * row_flops / run["training_s"]
@@ -53,7 +54,12 @@ def matmul_share(results: dict[str, Any]) -> str:
 
 
 def markdown(results: dict[str, Any]) -> str:
-    training, warm, startup, total, memory, losses = [], [], [], [], [], []
+    training = []
+    warm = []
+    startup = []
+    total = []
+    memory = []
+    losses = []
     versions: dict[str, dict[str, str]] = {}
     for name, workload in WORKLOADS.items():
         if not (entry := results["workloads"].get(name)):

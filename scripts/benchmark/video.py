@@ -11,7 +11,10 @@ from workloads import picture
 from vl_lightning.data.media import load_frames
 from vl_lightning.data.row import Video
 
-SECONDS, FPS, WIDTH, HEIGHT = 10, 30, 1920, 1080
+SECONDS = 10
+FPS = 30
+WIDTH = 1920
+HEIGHT = 1080
 
 
 def write_pan(path: Path) -> None:

@@ -9,7 +9,11 @@ import tempfile
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-TILE, RANK, ALPHA, RATE, BATCH = 512, 16, 32, 5e-4, 16
+TILE = 512
+RANK = 16
+ALPHA = 32
+RATE = 5e-4
+BATCH = 16
 
 
 def train_with_trl(epochs: int) -> None:
@@ -114,7 +118,8 @@ def main() -> None:
             subprocess.run(command, cwd=work, check=True, stdout=sys.stderr)
             meter = json.loads((work / "meter.json").read_text())
             seconds[trainer] = meter["ends"][-1] - meter["starts"][0]
-            steps, trainable = len(meter["ends"]), meter["trainable"]
+            steps = len(meter["ends"])
+            trainable = meter["trainable"]
             print(f"{trainer}: {seconds[trainer]:.0f} s, {steps} steps, {trainable:,} trained values", flush=True)
     print(f"{seconds['trl'] / seconds['ours']:.1f}x as fast")
 

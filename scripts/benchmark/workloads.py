@@ -10,7 +10,9 @@ from PIL import Image
 
 IMAGE_SIDE = 512
 # A clip holds only the frames that are sampled, since each trainer would pick others from a longer one.
-FRAME_SIDE, FRAMES, FPS = 256, 8, 2
+FRAME_SIDE = 256
+FRAMES = 8
+FPS = 2
 # Each is one token, with or without a space before it.
 WORDS = ("red", "green", "blue", "left", "right", "top", "small", "large", "one", "two", "box", "line", "cat", "dog")
 
