@@ -1,15 +1,13 @@
 """On-policy distillation beside TRL's DistillationTrainer, in one process. Every 512-pixel image is different."""
 
 import argparse
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from datasets import Dataset
-from model import LORA_ALPHA, LORA_RANK, LORA_TARGETS, SHAPES, build_model
+from model import LORA_ALPHA, LORA_RANK, LORA_TARGETS
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
-from post_training import TrlClock, ours, rows_in
+from post_training import TrlClock, ours, rows_in, run_races
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from trl import DistillationConfig, DistillationTrainer
 
@@ -78,7 +76,6 @@ def race(name, args, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, required=True)
     parser.add_argument(
         "--races",
         nargs="+",
@@ -86,17 +83,7 @@ def main():
         help="TEACHER:QUESTIONS:TOKENS:EPOCHS. The teacher is a second `model`, or an `adapter` on the student's base",
     )
     parser.add_argument("--images", type=int, default=2, help="all in one step, each with QUESTIONS rows")
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
-    parser.add_argument("--work", type=Path, default=Path("runs/benchmark"))
-    args = parser.parse_args()
-    args.precision = "32-true" if args.dtype == "float32" else "bf16-mixed"
-    args.model = str(args.work.resolve() / "models" / f"qwen3_vl-{args.shape}-{args.dtype}")
-    if not Path(args.model).exists():
-        build_model(Path(args.model), SHAPES[args.shape], "qwen3_vl", args.dtype, args.work)
-    for name in args.races:
-        with TemporaryDirectory() as folder:
-            our_seconds, trl_seconds = race(name, args, Path(folder))
-        print(f"{name}: {our_seconds:.1f} s against {trl_seconds:.1f} s, {trl_seconds / our_seconds:.2f}x", flush=True)
+    run_races(parser, race)
 
 
 if __name__ == "__main__":

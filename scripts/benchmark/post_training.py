@@ -120,16 +120,9 @@ def race(name, args, folder):
     return our_seconds, trls(args, rows, folder / "trl", 1, int(size))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_races(parser, race):
+    """`parser` has --races. `race(name, args, folder)` gives our seconds and the peer's."""
     parser.add_argument("--shape", choices=SHAPES, required=True)
-    parser.add_argument(
-        "--races",
-        nargs="+",
-        default=["dpo:1", "dpo:3", "grpo:32", "grpo:256", "scoring"],
-        help="dpo:EPOCHS, grpo:TOKENS or scoring",
-    )
-    parser.add_argument("--images", type=int, default=2, help="all in one step")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark"))
     args = parser.parse_args()
@@ -141,6 +134,18 @@ def main():
         with TemporaryDirectory() as folder:
             seconds, of_peer = race(name, args, Path(folder))
         print(f"{name}: {seconds:.1f} s against {of_peer:.1f} s, {of_peer / seconds:.2f}x", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--races",
+        nargs="+",
+        default=["dpo:1", "dpo:3", "grpo:32", "grpo:256", "scoring"],
+        help="dpo:EPOCHS, grpo:TOKENS or scoring",
+    )
+    parser.add_argument("--images", type=int, default=2, help="all in one step")
+    run_races(parser, race)
 
 
 if __name__ == "__main__":
