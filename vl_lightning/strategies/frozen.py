@@ -129,7 +129,7 @@ class FrozenModel:
     def _hold(self, parameter: Tensor, value: Tensor) -> None:
         value = value.to(self.device)
         if self._placement.shards_weights:
-            share = flat_share(value, self._placement.strategy).to(self._placement.share_device, copy=True)
+            share = flat_share(value).to(self._placement.share_device, copy=True)
             self._sources[parameter] = Shard(share, value.shape, self.device).gathered
             value = self._hollow(value)
         else:

@@ -109,10 +109,10 @@ class Placement:
             plugin.load_state_dict(state | {"scale": scale, "_growth_tracker": good_steps % state["growth_interval"]})
 
 
-def flat_share(whole: Tensor, strategy: Strategy) -> Tensor:
+def flat_share(whole: Tensor) -> Tensor:
     """This rank's, as ZeRO divides a tensor."""
-    ranks = getattr(strategy, "world_size", 1)
-    return F.pad(whole.flatten(), (0, -whole.numel() % ranks)).chunk(ranks)[strategy.global_rank]
+    ranks = dist.get_world_size()
+    return F.pad(whole.flatten(), (0, -whole.numel() % ranks)).chunk(ranks)[dist.get_rank()]
 
 
 @dataclass

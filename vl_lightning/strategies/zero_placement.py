@@ -73,7 +73,7 @@ class ZeroPlacement(Placement):
     def share(self, tensor: Any) -> Tensor:
         if not self.shards_weights:
             return tensor.detach()
-        return tensor.ds_tensor.detach() if hasattr(tensor, "ds_tensor") else flat_share(tensor.detach(), self.strategy)
+        return tensor.ds_tensor.detach() if hasattr(tensor, "ds_tensor") else flat_share(tensor.detach())
 
     @property
     def share_device(self) -> torch.device:
@@ -144,7 +144,7 @@ class ZeroPlacement(Placement):
             parameter.set_full_hp_param(value, key)
             return
         # DeepSpeed's own setter fails on sizes that the ranks do not divide.
-        self._optimizer.set_local_hp_param(flat_share(value, self.strategy), parameter, key)
+        self._optimizer.set_local_hp_param(flat_share(value), parameter, key)
 
     def norm_before_step(self, parameters: Iterable[nn.Parameter]) -> None:
         return None

@@ -86,7 +86,7 @@ def output_layer(network: Network, whole: Callable[[Tensor], Tensor]) -> Logits:
 
 def _as_shown(batch: Batch, vocabulary: int) -> list[Sample]:
     """For each row of the pack."""
-    variants = {}
+    variants: dict[tuple[int, int], Sample] = {}
     for place, sample in enumerate(batch.samples):
         variants |= {(place, variant.variant): variant for variant in (sample, *sample.others)}
     samples = []
