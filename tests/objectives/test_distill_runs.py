@@ -78,6 +78,36 @@ def test_a_teacher_that_cannot_teach_is_refused_by_name(models, mixed, tmp_path)
 
 
 @slow
+@pytest.mark.parametrize(
+    ("limits", "grids"),
+    [
+        ({}, [(1, 4, 4), (3, 4, 4)]),
+        ({"teacher_min_pixels": 128**2}, [(1, 8, 8), (3, 4, 4)]),
+        ({"teacher_video_max_pixels": 32**2}, [(1, 4, 4), (3, 2, 2)]),
+        ({"teacher_video_max_frames": 4}, [(1, 4, 4), (2, 4, 4)]),
+    ],
+)
+def test_each_limit_sizes_the_teachers_media_alone(limits, grids, models, mixed):
+    datamodule = VLDataModule(mixed[1][2:4])
+    datamodule.serve(VLModule(models(), objective=Distill(models(), **limits)).data_needs(is_fit=True))
+    datamodule.verify_split("train")
+    samples = [datamodule.dataset("train").sample(number) for number in range(2)]
+    assert [sample.for_teacher.media[0].grid for sample in samples] == grids
+    assert [sample.media[0].grid for sample in samples] == [(1, 4, 4), (3, 4, 4)]
+    assert ("sees no more" in datamodule.advice[0]) == (not limits)
+
+
+@slow
+def test_an_adapter_whose_base_has_moved_is_told_where_it_is(models, mixed, tmp_path):
+    base = shutil.copytree(models(), tmp_path / "base")
+    teacher = tuned(base, mixed[1][:2], tmp_path / "run")
+    base.rename(tmp_path / "elsewhere")
+    with pytest.raises(UserError, match="model.objective.teacher_base names another"):
+        dataset_of(models(), Distill(teacher), mixed[0])
+    assert len(dataset_of(models(), Distill(teacher, teacher_base=tmp_path / "elsewhere"), mixed[0])[0]) == 8
+
+
+@slow
 def test_a_row_that_the_teacher_cannot_follow_is_listed(models, mixed, folder):
     image = mixed[1][0]["images"][0]
     rows = [

@@ -80,10 +80,15 @@ class TeacherPlan:
         assert sample.for_teacher is not None
         held = "runs on the student's base" if self.shares_base else "is loaded beside the student"
         form = f", in {self.quantization}" if self.quantization else ""
-        return (
+        text = (
             f"The teacher {self.spec.weights_folder if self.spec.adapter else self.spec.name} {held}{form}. It reads "
             f"{len(sample.for_teacher.input_ids):,} tokens of {where}, and the student {len(sample.input_ids):,}."
         )
+        is_start = self.shares_base and self.spec.weights_folder == self._student.spec.weights_folder
+        shown = (self.teacher.prompt, self.teacher.system, *self.teacher.limits.values())
+        if is_start and not any(shown) and len(sample.for_teacher.input_ids) == len(sample.input_ids):
+            text += " It is the student's own start and sees no more, so it only holds the student where it is."
+        return text
 
     def view(self, student: Tuning, takes: Takes, thinking: bool) -> TeacherView:
         """`student` has the data's pixel limits."""
