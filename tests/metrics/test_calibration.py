@@ -119,7 +119,7 @@ def test_each_box_is_rated_with_its_label_and_paired_once(rated):
         ({"exact_match": 0, "box_accuracy@0.75": 1}, True),
         ({"cer": 0, "exact_match": 0}, True),
         ({"mine": 0.6}, True),
-        ({"valid_json": 1}, None),
+        ({"valid_json": 1}, False),
     ],
 )
 def test_the_first_metric_that_tells_decides_what_is_right(rated, scores, is_right):

@@ -121,8 +121,8 @@ class Constraint(Grammar):
         """(slots, vocabulary) -> likewise, of flags."""
         device = logits.device
         if self._tables is None:
-            breaks_line = np.pad(self._lexicon.breaks_line, (0, logits.shape[1] - len(self._lexicon.tokens)))
-            self._tables = upload(breaks_line, device), upload(np.array(self._lexicon.openers, np.int64), device)
+            padded = np.pad(self._lexicon.breaks_line, (0, logits.shape[1] - len(self._lexicon.tokens)))
+            self._tables = upload(padded, device), upload(np.array(self._lexicon.openers, np.int64), device)
         breaks_line, openers = self._tables
         shifts = torch.arange(8, dtype=torch.uint8, device=device)
         flags = (self._bits[:, :, None] >> shifts & 1).flatten(1).bool()

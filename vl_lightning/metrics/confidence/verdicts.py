@@ -7,6 +7,8 @@ from scipy.optimize import linear_sum_assignment
 
 from vl_lightning.families.box_parsing import TextBox, parse_boxes
 from vl_lightning.metrics import f1, overlap
+from vl_lightning.metrics.answer import Answer
+from vl_lightning.metrics.built_in import built_in
 from vl_lightning.metrics.confidence.claims import Claim
 from vl_lightning.metrics.confidence.locating import Field
 from vl_lightning.metrics.parsing import final_places, says_none
@@ -32,7 +34,10 @@ def verdicts(
     fields = [claim.subject for claim in claims if isinstance(claim.subject, Field)]
     boxes = [claim.subject for claim in claims if isinstance(claim.subject, TextBox)]
     final = claims[0].record["final_answer"]
-    return [_of_answer(scores, judges), *_of_fields(fields, final, references), *_of_boxes(boxes, references)]
+    of_answer = _of_answer(scores, judges)
+    if of_answer is None:
+        of_answer = _as_json(final, references)
+    return [of_answer, *_of_fields(fields, final, references), *_of_boxes(boxes, references)]
 
 
 def _of_answer(scores: Mapping[str, float], judges: Collection[str]) -> bool | None:
@@ -45,6 +50,11 @@ def _of_answer(scores: Mapping[str, float], judges: Collection[str]) -> bool | N
         if least := _LEAST.get(name.partition("@")[0]):
             return overlap.reaches(scores[name], least)
     return None
+
+
+def _as_json(final: str, references: Sequence[str]) -> bool | None:
+    mark = built_in("json_f1")(Answer(final, tuple(references)))
+    return None if mark is None else mark.value == 1
 
 
 def _of_fields(fields: list[Field], final: str, references: Sequence[str]) -> list[bool | None]:
