@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import EMAWeightAveraging
 from runs import fit, trainer
 from safetensors.torch import load_file, save_file
 from short_runs import fit_arguments
+from strategy_runs import devices, launch, make_strategy
 from transformers import AutoProcessor
 
 from vl_lightning import Checkpointer, UserError, VLDataModule, VLModule, load
@@ -234,3 +235,20 @@ def test_the_commands_keep_a_configs_schema_as_it_was_written(models, tmp_path):
     assert run_cli("ask", root, "A?", "--json_schema", '{"const": 7}').out.strip() == "7"
     assert run_cli(*predict, "--model.generation.json_schema", "null").code == 0
     assert "fields" not in lines_of(root / "predictions.jsonl")[0]
+
+
+def _calibrated_on_ranks(name, base, root):
+    module = VLModule(base, metrics=["exact_match"], generation={"json_schema": {"enum": [1, 2]}, "max_new_tokens": 4})
+    data = VLDataModule(root / "train.jsonl", root / "val.jsonl", predict=root / "train.jsonl", num_workers=0)
+    on_ranks = trainer(root / "run", strategy=make_strategy(name), devices=devices(name), max_steps=1)
+    on_ranks.fit(module, data)
+    return [line for lines in on_ranks.predict(module, data) for line in lines]
+
+
+@slow
+def test_sharded_ranks_all_keep_to_the_schema_and_have_the_calibration(models, tmp_path):
+    write_rows(tmp_path / "train.jsonl", TRAIN[:3])
+    write_rows(tmp_path / "val.jsonl", VAL[:51])
+    for lines in launch("fsdp", _calibrated_on_ranks, models(), tmp_path):
+        assert len(lines) == 3
+        assert all(line["calibrated"] and json.loads(line["prediction"]) in (1, 2) for line in lines)
