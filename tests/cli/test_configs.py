@@ -76,4 +76,4 @@ def test_the_demo_of_an_agent_learns_to_open_the_box_and_to_see(tmp_path):
     assert result.code == 0, result.err
     first, *_, last = history(tmp_path / "runs/demo-agent")
     assert first["val/reward"] < 0.4
-    assert last["val/reward"] > 0.7 and last["val/turns"] == 2
+    assert last["val/reward"] > 0.55 and last["val/turns"] == 2

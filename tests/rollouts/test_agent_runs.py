@@ -123,3 +123,11 @@ def test_rows_with_one_prompt_are_held_out_one_by_one(models, tmp_path):
     objective = GRPO(environment=Fussy, generations=2, max_new_tokens=2, engine=Script([["1"], ["2"]]))
     module = fit(models(), rows, tmp_path, {"objective": objective}, {"val_fraction": 0.25}, limit_val_batches=0)
     assert 5 < len(module.data.dataset("val")) < 15
+
+
+@pytest.mark.parametrize("row", [{"prompt": [{"role": "user", "content": "Go."}]}, {"level": 2}, {"prompt": ""}])
+def test_a_row_may_be_a_bare_chat_or_leave_all_to_its_environment(row, models, tmp_path):
+    engine = Script([["a"] * 8, ["bb"] * 8])
+    objective = GRPO(environment="agents.Corridor", generations=2, max_turns=1, engine=engine)
+    fit(models(), [row], tmp_path, {"objective": objective})
+    assert engine.prompts[0].exchange.turns[-1].parts[-1] == "Go."

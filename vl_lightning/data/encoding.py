@@ -47,6 +47,7 @@ class RowTaker(Protocol):
     """What the data side needs of an objective."""
 
     takes: Takes
+    needs_question: bool
     init_args: dict[str, Any]
 
     @property

@@ -67,6 +67,9 @@ def _names_sources(item: Any) -> bool:
         return all(isinstance(inner, str | os.PathLike | Mapping | Source) for inner in item)
     if not isinstance(item, Mapping):
         return True
+    match item.get("prompt"):
+        case [{"role": _}, *_]:  # as TRL's rows have it
+            return False
     of_a_record = {*keys.ALL} - {entry.name for entry in fields(Source)}
     if of_a_record.intersection(map(keys.plain, item)) or any(kind_of(value) for value in item.values()):
         return False
@@ -121,6 +124,7 @@ class SourceOpener:
         wanted: dict[str, Any] = {
             "takes": encoder.takes,
             "columns": encoder.objective.columns if encoder.objective else (),
+            "needs_question": encoder.objective.needs_question if encoder.objective else True,
         }
         for table in open_tables(source, _USES[split], self.cache):
             where = (source, table.folder, self.allow_urls)

@@ -132,6 +132,7 @@ class GRPO(Objective):
         of_rewards = [name for reward in self.rewards.each for name in reward.columns]
         self.columns = (*of_rewards, *(environments.columns if environments else ()))
         self._environments = environments
+        self.needs_question = not environments
         self.beta = beta
         self.uses_reference = beta > 0
         self.kind = loss

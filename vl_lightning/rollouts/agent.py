@@ -80,6 +80,8 @@ class Agent:
 
     async def _turns(self, episode: Episode, session: Session) -> Ending:
         opening = await session.reset(self.environments, self._generators) if self.environments else ()
+        if not opening and not any(turn.parts for turn in episode.exchange.turns):
+            raise Broken("the row has no question, and the environment's reset returns none. Name it in data.prompt")
         schemas = {name: tool.schema for name, tool in session.tools.items()}
         if not episode.begin(opening, list(schemas.values())):
             tokens = len(episode.prompt.input_ids)

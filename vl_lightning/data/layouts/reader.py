@@ -46,6 +46,7 @@ class RowReader:
         knows_captions: bool = False,
         takes: Takes = "answers",
         columns: Sequence[str] = (),
+        needs_question: bool = True,
     ) -> None:
         self._source = source
         self._renamer = Renamer(source, predicting, has_heads=bool(target_readers))
@@ -54,6 +55,7 @@ class RowReader:
         self._predicting = predicting
         self._knows_captions = knows_captions
         self._takes = takes
+        self._needs_question = needs_question
         self._columns = frozenset(map(keys.plain, columns))
 
     def __call__(self, record: Record) -> Row:
@@ -96,6 +98,7 @@ class RowReader:
             answer_is_template=self._source.answer is not None and not has_side,
             side=side if has_side else None,
             kept_back=self._columns,
+            needs_question=self._needs_question,
         )
         reading.read()
 

@@ -39,6 +39,7 @@ class Reading:
     """The side of a pair that `answer` holds."""
     kept_back: frozenset[str] = frozenset()
     """Keys that the objective reads, and the model must not see."""
+    needs_question: bool = True
 
     drafts: list[Draft] = field(default_factory=list)
     question_key: str | None = None
@@ -104,6 +105,8 @@ class Reading:
         answer = self._answer()
         if self.question_key:
             self.drafts = flat.read_question(known, self.locator) + answer
+        elif not self.needs_question:
+            self.drafts = [Draft("user", []), *answer]
         else:
             self.drafts = [flat.missing_question(known, self.record, bool(answer)), *answer]
 
@@ -128,7 +131,7 @@ class Reading:
             raise RowError("no user turn", f"the row's roles are {roles}", "Add the user's message.")
         for draft, following in zip(self.drafts, self.drafts[1:], strict=False):
             is_empty = all(isinstance(part, str) and is_blank(part) for part in draft.parts)
-            if draft.role == "user" and following.role == "assistant" and is_empty:
+            if draft.role == "user" and following.role == "assistant" and is_empty and self.needs_question:
                 remedy = "Write the question. To ask with an image alone, write <image>."
                 raise RowError("no question", "a user turn is empty", remedy)
 
