@@ -252,9 +252,16 @@ class VLDataModule(LightningDataModule):
     def planned_rows(self, split: str) -> np.ndarray:
         """The index's table, with what each row takes of a pack."""
         copies = self.needs.copies if split == "train" else 1
-        to_sample = self.needs.to_sample(split) if split == "train" else 0
+        to_sample = self.most_added if split == "train" else 0
         columns = costs.with_text_prefixes(self.dataset(split).columns)
         return costs.with_variants(columns, copies, to_sample, self.prefix_cost)
+
+    @property
+    def most_added(self) -> int:
+        """The tokens that rolling out may add to a training row, in all turns."""
+        if self.needs.is_agent:
+            return self.max_length - int(self.dataset("train").columns["tokens"].min())
+        return self.needs.to_sample("train")
 
     @property
     def prefix_cost(self) -> float:
@@ -374,7 +381,7 @@ class VLDataModule(LightningDataModule):
             self.train_sampler.fit_accumulation(self.pace.epochs)
             longest = int(self.dataset("train").columns["tokens"].max())
             self.train_sampler.accumulation *= costs.packs_for_a_group(
-                longest, self.needs.copies, self.needs.to_sample("train"), self.prefix_cost, self.max_pack_tokens
+                longest, self.needs.copies, self.most_added, self.prefix_cost, self.max_pack_tokens
             )
             self.train_sampler.accumulation *= self._packs_for_items("train")
 

@@ -6,16 +6,14 @@ turn is sampled to its full length and then read as a call.
 
 import argparse
 from itertools import count
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import lightning as L
 import numpy as np
 import torch
 from datasets import Dataset
-from model import LORA_ALPHA, LORA_RANK, LORA_TARGETS, SHAPES, build_model
+from model import LORA_ALPHA, LORA_RANK, LORA_TARGETS
 from peft import LoraConfig
-from post_training import QUIET, SAMPLES, Clock, TrlClock, odd_tokens
+from post_training import QUIET, SAMPLES, Clock, TrlClock, odd_tokens, run_races
 from transformers import AutoProcessor
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer import grpo_trainer, utils
@@ -88,23 +86,19 @@ def trls(args, folder):
     return clock.seconds
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, required=True)
-    parser.add_argument("--tokens", type=int, default=32, help="sampled in each turn")
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
-    parser.add_argument("--work", type=Path, default=Path("runs/benchmark"))
-    args = parser.parse_args()
-    args.precision = "32-true" if args.dtype == "float32" else "bf16-mixed"
-    args.model = str(args.work.resolve() / "models" / f"qwen3_vl-{args.shape}-{args.dtype}")
-    if not Path(args.model).exists():
-        build_model(Path(args.model), SHAPES[args.shape], "qwen3_vl", args.dtype, args.work)
+def race(name, args, folder):
+    args.tokens = int(name.partition(":")[2])
     seconds = []
     for side in (ours, trls):
-        with TemporaryDirectory() as folder:
-            seconds.append(side(args, Path(folder)))
+        seconds.append(side(args, folder / side.__name__))
         assert next(Rooms.shown) == len(PICTURES), f"{side.__name__} has not played every turn"
-    print(f"agents: {seconds[0]:.1f} s against {seconds[1]:.1f} s, {seconds[1] / seconds[0]:.2f}x", flush=True)
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--races", nargs="+", default=["agents:32"], help="agents:TOKENS, which each turn samples")
+    run_races(parser, race)
 
 
 if __name__ == "__main__":

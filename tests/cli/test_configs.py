@@ -25,7 +25,10 @@ def test_a_shipped_config_takes_a_step(config, models, mixed, tmp_path):
     flags = ["--trainer.max_steps", 1, "--trainer.default_root_dir", "run", "--model.generation.max_new_tokens", 2]
     if name.startswith("Qwen/Qwen3-VL-"):
         flags += ["--model.name_or_path", models("qwen3_vl_moe" if "-A3B" in name else "qwen3_vl")]
-    if config.stem == "beans":
+    if config.stem.startswith("distill"):
+        flags += ["--model.objective.init_args.teacher", models("smolvlm" if "beans" in config.stem else "qwen3_vl")]
+        write_image(tmp_path / "unlabelled/leaf.png", 40, 32)
+    if config.stem.endswith("beans"):
         flags += ["--model.name_or_path", models("smolvlm")]
         for place, path in enumerate(f"{split}/{label}" for split in ("train", "validation") for label in "ab"):
             (tmp_path / path).mkdir(parents=True)
@@ -46,15 +49,16 @@ def test_a_shipped_config_takes_a_step(config, models, mixed, tmp_path):
     write_rows(tmp_path / "pages.jsonl", pages)
     click = {"question": "Open it", "answer": "<bbox>", "objects": {"bbox": [[5, 5, 30, 30]]}}
     write_rows(tmp_path / "clicks.jsonl", [click | {"image": image} for image in mixed[1][4]["images"]])
-    if is_sampled := config.stem.startswith(("grpo", "agent")):
+    if is_sampled := config.stem.startswith(("grpo", "agent", "distill")):
         flags += ["--model.objective.init_args.max_new_tokens", 3]
     result = run_cli("fit", "--config", config.stem, *flags, cwd=tmp_path)
     assert result.code == 0, result.err
     line = history(tmp_path / "run")[-1]
     assert line["step"] == 1
-    assert (
-        line["train/length"] == 3 if is_sampled else 0 < line["train/loss"] < math.inf and line["train/grad_norm"] > 0
-    )
+    if is_sampled:
+        assert 2 < line["train/length"] <= 3
+    if not is_sampled or config.stem.startswith("distill"):
+        assert 0 < line["train/loss"] < math.inf and line["train/grad_norm"] > 0
     result_file = "config.json" if settings["model"]["lora"] is None else "adapter_config.json"
     assert (tmp_path / "run/adapter" / result_file).is_file()
 

@@ -10,8 +10,9 @@ from chats import write_rows
 from post_training import pairs_of
 from runs import distance, fit, history, pack_of, weights
 from safetensors.torch import load_file, save_file
+from teachers import large_model, tuned
 
-from vl_lightning import DPO, GRPO, Checkpointer, LoRA, UserError, load
+from vl_lightning import DPO, GRPO, Checkpointer, Distill, LoRA, UserError, load
 from vl_lightning.families.registry import FAMILIES
 from vl_lightning.model.sampling import Request
 from vl_lightning.options import Generation
@@ -76,6 +77,18 @@ def test_a_dense_pass_never_waits_and_sampling_seldom_does(family, models, mixed
         with torch.autocast("cuda", torch.bfloat16):
             module.network.eval().sample([pack], None, request, keep=False)
         assert sum(pretend_gpu.waits.values()) == 3 + 2, pretend_gpu.waits  # for the prompts, and after each 8 tokens
+
+
+@pytest.mark.parametrize(("precision", "is_second"), [("bf16-mixed", True), ("16-mixed", False)])
+def test_a_teacher_gives_the_loss_that_it_gives_on_the_host(precision, is_second, models, mixed, tmp_path):
+    rows = mixed[1][2:4]
+    teacher = tuned(large_model(tmp_path) if is_second else models(), rows, tmp_path / "teacher", **BOTH_TOWERS)
+    model = {"objective": Distill(teacher, 0.5, sft_weight=0.1, teacher_min_pixels=16384)}
+    fit(models(), rows, tmp_path / "host", model)
+    with pretend_gpu.pretend_gpu():
+        fit(models(), rows, tmp_path / "gpu", model, **ON_GPU | {"precision": precision})
+    host, gpu = (history(tmp_path / name)[0]["train/distill_loss"] for name in ("host", "gpu"))
+    assert gpu == pytest.approx(host, rel=0.05)
 
 
 def test_a_live_module_answers_on_the_device_that_it_trained_on(models, mixed, tmp_path):
