@@ -23,7 +23,7 @@ _QUANTIZED_BYTES = {"nf4": 0.55, "int8": 1.05}
 def heaviest_pack(data: VLDataModule, packs_in_a_step: int) -> tuple[int, int]:
     """Its tokens and patches."""
     columns = data.dataset("train").columns
-    to_sample = data.needs.to_sample("train")
+    to_sample = data.most_added
     costliest = int(data.planned_rows("train")["tokens"].max())
     longest = int(columns["tokens"].max()) + to_sample if to_sample else costliest
     if data.needs.embeds:  # a row's documents are spread over packs
