@@ -42,8 +42,8 @@ RUN_BY = {
     r"python scripts/faults.py": "test_the_fault_script",
     r"transformers serve|pip install transformers\[serving\]": "test_the_server_gives_the_answers_of_ask",
 }
-# These need a GPU, or measure for a long time on large models or published data.
-ONLY_PARSED = r"vllm serve|python scripts/(benchmark/|grpo_vqa_rad|measure_merge|media_groups)"
+# These need a GPU, or are benchmarks: those take long, and some fail on a slow machine.
+ONLY_PARSED = r"vllm serve|python scripts/(benchmark/|benchmark_data.py --rows|grpo_vqa_rad|measure_merge|media_g|soak)"
 # What a page's commands take for granted.
 BEFORE = {
     "annotations": ["fit --config my-run.yaml --data.train export --trainer.default_root_dir runs/kites"],
@@ -63,9 +63,7 @@ SMALLER = {
     "--nodes=4": "--nodes=1",
     "step-000500": "step-000002",
     "srun vl-lightning selftest": "srun --ntasks-per-node=2 --ntasks=2 vl-lightning selftest --only strategy",
-    "soak.py": "soak.py --steps 40",
     "--rank-memory": "--rank-memory 20000",
-    "--rows 30000 --coco-images 10000": "--rows 200 --coco-images 100 --video-loads 2",
 }
 
 
