@@ -80,9 +80,7 @@ def running(command, port, health, log, env=(), cwd=None):
     with (
         log.open("w") as file,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=300) as client,
-        subprocess.Popen(
-            ["bash", "-c", command], env=env, cwd=cwd, stdout=file, stderr=file, process_group=0
-        ) as server,
+        subprocess.Popen(["bash", "-c", command], stdout=file, stderr=file, **options) as server,
     ):
         try:
             deadline = time.monotonic() + 600

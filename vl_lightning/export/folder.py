@@ -43,7 +43,8 @@ def export(
     With `may_be_done`, an `out` that is this very export already is left as it is.
     """
     source = source.expanduser()
-    out = out.expanduser().resolve()
+    as_given = out.expanduser()
+    out = as_given.resolve()
     require(source.is_dir(), f"There is no folder {source}. Give a run, adapter or checkpoint folder.")
     require(merge or not as_float32, "--float32 needs --merge. An adapter is in float32 as it is.")
     weights = find_weights(source)
@@ -68,9 +69,9 @@ def export(
     try:
         with recorded_folder(out) as draft:
             if is_whole:
-                return notes + _copy_whole(spec, draft, out)
+                return notes + _copy_whole(spec, draft, as_given)
             description = spec.inherited if merge else _with_base_near(spec, out, draft)
-            return notes + write_result(spec, draft, merge, description, as_float32, final_place=out)
+            return notes + write_result(spec, draft, merge, description, as_float32, final_place=as_given)
     except UserError:
         raise
     except Exception as error:

@@ -53,7 +53,8 @@ class Serving:
         self._flags = spec.family.server_flags(spec.config, asking.processor, is_adapter=not is_whole)
 
     def instructions(self, folder: Path) -> Instructions:
-        return self._instructions(str(folder), self._spec.name)
+        looks_like_a_flag = str(folder).startswith("-")
+        return self._instructions(f"./{folder}" if looks_like_a_flag else str(folder), self._spec.name)
 
     def public_instructions(self) -> Instructions:
         """With no path of this machine: they are run in the folder."""
