@@ -64,7 +64,8 @@ def trls(args, folder):
     processor = AutoProcessor.from_pretrained(args.model, padding_side="left")
     config = GRPOConfig(
         str(folder),
-        per_device_train_batch_size=SAMPLES,
+        per_device_train_batch_size=2,  # all eight at once do not fit in 23 GB; they are still sampled together
+        gradient_accumulation_steps=SAMPLES // 2,
         num_generations=SAMPLES,
         max_completion_length=8192,
         max_tool_calling_iterations=TURNS - 1,
