@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from vl_lightning.strategies.zero import ZeroStrategy
     from vl_lightning.training.checkpointer import Checkpointer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AdapterCheckpointIO", "Assistant", "Batch", "Checkpointer", "Checkpointing", "Contrastive", "DPO", "Distill",

@@ -35,7 +35,8 @@ class Gymnasium(Environment):
         import gymnasium
 
         if isinstance(self._given, str):
-            self.env = gymnasium.make(self._given, **{"render_mode": "rgb_array"} | self._options)
+            options: dict[str, Any] = {"render_mode": "rgb_array"} | self._options
+            self.env = gymnasium.make(self._given, **options)
         else:
             self.env = self._given(**self._options)
         space = self.env.action_space

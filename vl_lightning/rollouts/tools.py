@@ -73,15 +73,15 @@ BUILT_IN = {"zoom": zoom}
 
 def _schema(function: Callable[..., Any], name: str, key: str) -> Schema:
     """transformers' own, as the models were trained with. Unlike there, a docstring may pass over arguments."""
-    inner = function.func if isinstance(function, partial) else function
-    inner = inner if inspect.isroutine(inner) or inspect.getdoc(inner.__call__) is None else inner.__call__
+    inner: Any = function.func if isinstance(function, partial) else function
+    called = inner if inspect.isroutine(inner) else type(inner).__call__
     bound = function.keywords if isinstance(function, partial) else {}
     parameters = [
         item
         for item in inspect.signature(function).parameters.values()
         if item.name not in (*OURS_TO_GIVE, *bound) and item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL)
     ]
-    text = inspect.getdoc(inner)
+    text = called.__doc__ and inspect.getdoc(called) or inspect.getdoc(inner)
     require(text, f"{key}: the tool {name} has no docstring. Write one: it tells the model what the tool does.")
 
     def stand_in() -> None:
@@ -90,7 +90,7 @@ def _schema(function: Callable[..., Any], name: str, key: str) -> Schema:
     stand_in.__name__ = name
     stand_in.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     try:
-        hints = get_type_hints(inner if inspect.isroutine(inner) else inner.__call__)
+        hints = get_type_hints(called)
         kept = {"return", *(item.name for item in parameters)}
         stand_in.__annotations__ = {argument: hint for argument, hint in hints.items() if argument in kept}
         try:
