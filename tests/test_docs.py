@@ -41,6 +41,10 @@ RUN_BY = {
     r"scripts/slurm/local_cluster.sh": "test_a_requeued_zero_3_job_ends_with_the_unbroken_weights",
     r"python scripts/faults.py": "test_the_fault_script",
     r"transformers serve|pip install transformers\[serving\]": "test_the_server_gives_the_answers_of_ask",
+    r"micromamba |export PATH|pip install sentencepiece|pip download|tar |convert=|python \$convert|llama-": (
+        "test_llama_server_gives_the_log_probabilities_of_transformers"
+    ),
+    r"ollama ": "test_ollama_gives_the_log_probabilities_of_transformers",
 }
 # These need a GPU, or are benchmarks: those take long, and some fail on a slow machine.
 ONLY_PARSED = r"vllm serve|python scripts/(benchmark/|benchmark_data.py --rows|grpo_vqa_rad|measure_merge|media_g|soak)"

@@ -6,6 +6,7 @@ import shutil
 import yaml
 from chats import write_rows
 from folders import write
+from invoices import write_invoices
 from manual import CHECKOUT, blocks
 from matches import matches_of
 from media_files import write_image
@@ -26,8 +27,7 @@ def fill(folder, base, mixed_rows):
     write_rows(folder / "matches.jsonl", matches_of(mixed_rows))
     shutil.copy(rows[0]["images"][0], folder / "photo.png")
     shutil.copy(rows[3]["videos"][0], folder / "clip.mp4")
-    for seed in range(20):
-        write_image(folder / "pets" / ("cat", "dog")[seed % 2] / f"{seed}.png", seed=seed)
+    write_invoices(folder)
     leaves = [f"{split}/{name}/PHOTO.jpg" for split in ("train", "validation") for name in ("healthy", "bean_rust")]
     for seed, name in enumerate([*leaves, "new_photos/a.png", "images/a.jpg"]):
         write_image(folder / name, seed=seed)
