@@ -20,7 +20,7 @@ from vl_lightning.rewards.rows import require_usable
 from vl_lightning.rewards.weighted import Rewards
 from vl_lightning.rollouts import Engine, EngineError, Rollouts
 from vl_lightning.rollouts.agent import USUAL_TIMEOUT, USUAL_TURNS, Agent
-from vl_lightning.rollouts.environment import Environment, EnvironmentReward
+from vl_lightning.rollouts.environment import EnvironmentReward, GivenEnvironment
 
 _LARGEST_EXPONENT = 20.0
 _FREE_TO_CHANGE = ("reward_timeout", "call_timeout", "engine", "importance_cap", "max_sampler_gap")  # on a resume
@@ -85,7 +85,7 @@ class GRPO(Objective):
         engine: Engine | None = None,
         importance_cap: float = 2.0,
         max_sampler_gap: float = 0.2,
-        environment: str | dict | Callable[..., Any] | Environment | None = None,
+        environment: GivenEnvironment | None = None,
         tools: list[str | dict | Callable[..., Any]] | None = None,
         max_turns: int = USUAL_TURNS,
         call_timeout: float = USUAL_TIMEOUT,

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vl_lightning.configured import Configured, described
 from vl_lightning.errors import UserError, require
@@ -42,8 +42,11 @@ class Environment(Configured):
         """Called once the episode has its rewards, however it has ended."""
 
 
-GivenEnvironment = str | Mapping[str, Any] | Callable[..., Any] | Environment
-"""A class or factory, its import path, {class_path, init_args}, or an `Environment` to make more of."""
+if TYPE_CHECKING:
+    GivenEnvironment = str | Mapping[str, Any] | Callable[..., Any] | Environment
+    """A class or factory, its import path, {class_path, init_args}, or an `Environment` to make more of."""
+else:
+    GivenEnvironment = str | dict  # shown a class, the command line's parser would make the one object itself
 
 
 class Environments:
@@ -116,8 +119,7 @@ class EnvironmentReward(Reward):
 def _maker(given: GivenEnvironment) -> tuple[Callable[[], Any], str | dict[str, Any]]:
     """What makes one, and how a run's files name that."""
     if isinstance(given, str):
-        found = found_at(given if "." in given or ":" in given else f"vl_lightning.{given}", KEY)
-        return _maker(found)[0], given
+        return _maker(found_at(given, KEY))[0], given
     if isinstance(given, Environment):
         named = Configured.__new__(type(given))
         named.init_args = without_secrets(given.init_args)

@@ -1,5 +1,6 @@
 """A Gymnasium environment, seen as the pictures that it renders."""
 
+import os
 import re
 import threading
 from collections.abc import Callable
@@ -34,6 +35,8 @@ class Gymnasium(Environment):
         """A row's `seed` fixes the episode. Otherwise it follows from the row and the step."""
         import gymnasium
 
+        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # or pygame looks for a screen, and complains
+            os.environ.setdefault(driver, "dummy")
         if isinstance(self._given, str):
             options: dict[str, Any] = {"render_mode": "rgb_array"} | self._options
             self.env = gymnasium.make(self._given, **options)
