@@ -40,7 +40,9 @@ def test_validation_test_predict_and_ask_play_the_same_episode(models, mixed, zo
     validated = drawn[-3:]
     [row] = map(json.loads, (tmp_path / "val_predictions.jsonl").read_text().splitlines())
     assert [turn["role"] for turn in row["turns"]] == ["assistant", "tool"] * 2 + ["assistant"]
-    gallery = (tmp_path / "report.html").read_text().partition('class="episode"')[2].partition("</ol>")[0]
+    page = (tmp_path / "report.html").read_text()
+    assert "ending/max_turns" in page and "ending/timeout" not in page
+    gallery = page.partition('class="episode"')[2].partition("</ol>")[0]
     assert gallery.count("<img") == 2 and "max_turns" in gallery
 
     data = VLDataModule(test=path, predict=path, num_workers=0)

@@ -1,13 +1,12 @@
 """The geometry of the line charts. The template turns it into SVG."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from vl_lightning.metrics.direction import is_of_one_part
+from vl_lightning.metrics.direction import counts_in_episodes, is_of_one_part
 from vl_lightning.report.records import Curve
 
 WIDTH = 360
@@ -21,7 +20,6 @@ MAX_DOTS = 30
 _LARGEST = 1e100  # Anything beyond has diverged, and could overflow the arithmetic of an axis.
 
 _NOT_DRAWN = ("test/", "test_", "val_low/", "val_high/")
-_OF_EPISODES = re.compile(r"/(?:ending/\w+|tool_calls|tool_errors)$")
 _TITLES = {
     "train/grad_norm": "Gradient norm",
     "train/tokens_per_s": "Tokens per second",
@@ -82,7 +80,7 @@ def _drawable(curves: dict[str, Curve]) -> dict[str, Curve]:
         name for name in curves if name != "epoch" and not name.startswith(_NOT_DRAWN) and not is_of_one_part(name)
     ]
     finite = {name: {step: value for step, value in curves[name].items() if abs(value) < _LARGEST} for name in names}
-    never = {name for name, curve in finite.items() if _OF_EPISODES.search(name) and not any(curve.values())}
+    never = {name for name, curve in finite.items() if counts_in_episodes(name) and not any(curve.values())}
     return {name: curve for name, curve in finite.items() if curve and name not in never}
 
 

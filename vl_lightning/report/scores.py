@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from vl_lightning.metrics.direction import lower_is_better
+from vl_lightning.metrics.direction import counts_in_episodes, lower_is_better
 from vl_lightning.metrics.intervals import Interval, column
 from vl_lightning.report.records import Curve
 
@@ -40,7 +40,8 @@ def measured(curves: dict[str, Curve], name: str, step: int) -> Measured:
 
 
 def scores(curves: dict[str, Curve], declared: dict[str, bool]) -> list[Score]:
-    names = dict.fromkeys(name.partition("/")[2] for name in curves if name.startswith(("val/", "test/")))
+    shown = [name for name, curve in curves.items() if any(curve.values()) or not counts_in_episodes(name)]
+    names = dict.fromkeys(name.partition("/")[2] for name in shown if name.startswith(("val/", "test/")))
     return [_score(name, curves, declared) for name in names]
 
 

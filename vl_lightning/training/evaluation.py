@@ -1,6 +1,5 @@
 """Validation and test scores. Every rank gets every row's result, so scores do not depend on the strategy."""
 
-import re
 import warnings
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -9,7 +8,7 @@ from vl_lightning.console import printable, say
 from vl_lightning.data.dataset import Dataset
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.metrics import final_answer
-from vl_lightning.metrics.direction import is_of_one_part
+from vl_lightning.metrics.direction import counts_in_episodes, is_of_one_part
 from vl_lightning.pack import Batch, Problem
 from vl_lightning.strategies.placement import from_every_rank
 from vl_lightning.training.calibrating import Calibrator, has_predictions
@@ -26,7 +25,6 @@ from vl_lightning.training.tally import Tally
 from vl_lightning.training.trained import Trained
 
 _EXAMPLES = 3
-_RARE = re.compile(r"/(ending/\w+|tool_errors)$")  # an agent has many such figures, most of them 0
 
 
 class Evaluator(Callback):
@@ -116,7 +114,9 @@ class Evaluator(Callback):
         if is_fit:
             self._output.history.log(step, scores | found.beside(), to_loggers=True)
             label = "untuned" if trainer.sanity_checking else f"step {step}"
-            names = [name for name in scores if not is_of_one_part(name) and (scores[name] or not _RARE.search(name))]
+            names = [
+                name for name in scores if not is_of_one_part(name) and (scores[name] or not counts_in_episodes(name))
+            ]
             shown = (f"{name} {scores[name]:.4f} {found.described(name)}".rstrip() for name in names)
             say(printable(f"{label}: " + "  ".join(shown)))
         else:
