@@ -131,3 +131,15 @@ def test_rows_keep_their_own_question(rows, tmp_path):
     [result], _ = exported(rows, "coco", [boxes(KITE)])
     assert (result["bbox"], result["image_id"], result["category_name"]) == ([50, 20, 50, 60], 5, "kite")
     assert result["file_name"] == str(tmp_path / "set/70.png")
+
+
+def test_a_box_is_scored_by_its_own_confidence_or_else_by_its_rows(rows):
+    rows("set/coco.json", use="predict")
+    exported(rows, "coco", [boxes(KITE, BIRD), "[]"])
+    path = rows.root / "predictions.jsonl"
+    line = json.loads(path.read_text().splitlines()[0]) | {"confidence": 0.5}
+    line["boxes"][0]["confidence"] = 0.9
+    path.write_text(json.dumps(line) + "\n")
+    assert [item["score"] for item in annotations_for("coco", path, rows.dataset)[0]] == [0.9, 0.5]
+    [prediction] = annotations_for("label_studio", path, rows.dataset)[0][0]["predictions"]
+    assert prediction["score"] == 0.5 and [item["score"] for item in prediction["result"]] == [0.9, 0.5]

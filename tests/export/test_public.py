@@ -117,3 +117,10 @@ def test_a_head_whose_arguments_cannot_be_published_is_refused(arguments):
     require_public_arguments({"kind": {"class_path": "mine.Head", "init_args": harmless}})
     with pytest.raises(UserError, match="of 'kind' looks like a path, a URL or a key"):
         require_public_arguments({"kind": {"class_path": "mine.Head", "init_args": harmless | arguments}})
+
+
+def test_an_uploaded_agent_keeps_its_built_in_tools_and_names_no_others():
+    arguments = {"tools": ["zoom", f"{MARKER}.search"], "environment": f"{MARKER}.Maze", "stop": ["</answer>"]}
+    objective = {"class_path": "vl_lightning.objectives.GRPO", "init_args": arguments}
+    public = public_description(Description(settings={"objective": objective})).settings["objective"]["init_args"]
+    assert public == {"tools": ["zoom", "private"], "environment": True, "stop": ["</answer>"]}

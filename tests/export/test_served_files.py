@@ -17,7 +17,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.utils.chat_template_utils import render_jinja_template
 from transformers.video_utils import VideoMetadata
 
-from vl_lightning import load
+from vl_lightning import GRPO, load
 from vl_lightning.record import Record
 from vl_lightning.tuning.template_defaults import with_defaults, without_defaults
 
@@ -177,3 +177,10 @@ def test_a_whole_result_without_serving_files_gets_them_on_export(models, tmp_pa
     assert printed.vllm.startswith(f"vllm serve {tmp_path / 'out'} ")
     assert {name: (tmp_path / "out" / name).read_text() for name in expected} == expected
     assert "vllm serve . " in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_an_agents_request_has_the_stop_texts_of_its_rollouts(models, tmp_path):
+    objective = GRPO(["exact_match"], generations=2, max_new_tokens=2, stop=["</answer>"], tools=["zoom"], max_turns=2)
+    printed = Printed(short_run(models(), tmp_path, model={"objective": objective}), tmp_path / "out", merge=False)
+    assert printed.requests[0]["stop"] == ["</answer>"] and "validated as an agent" in printed.text

@@ -29,6 +29,9 @@ class Asking:
         self.processor = processor
         stored = description.settings.get("generation", {})
         self.generation = as_options(Generation, stored, f"{spec.weights_folder}: generation")
+        objective = description.settings.get("objective", {})
+        is_ours = str(objective.get("class_path")).startswith("vl_lightning.")
+        self._rolled_out_with = objective["init_args"] if is_ours else {}
         self._description = description
         self._markers = spec.frontend.markers
         self._vocabulary = Vocabulary(processor.tokenizer, self._markers)
@@ -58,6 +61,11 @@ class Asking:
             return self._template
         system = self.default_system and self._as_text(self.default_system)
         return with_defaults(self._template, system, self.generation.thinking)
+
+    @property
+    def stop(self) -> list[str]:
+        """An objective that samples is validated with its own, unless the run has others."""
+        return list(self.generation.stop or self._rolled_out_with.get("stop") or [])
 
     @property
     def can_think(self) -> bool:
@@ -108,8 +116,8 @@ class Asking:
         settings: dict[str, Any] = {"max_tokens": options.longest, "temperature": options.temperature}
         if options.top_p < 1:
             settings["top_p"] = options.top_p
-        if options.stop:
-            settings["stop"] = list(options.stop)
+        if self.stop:
+            settings["stop"] = self.stop
         if options.schema is not None:
             named = {"name": "answer", "schema": options.schema}
             settings["response_format"] = {"type": "json_schema", "json_schema": named}
@@ -128,6 +136,8 @@ class Asking:
             )
         if self._description.new_tokens and self._description.heads.keys() - self._built_in_heads.keys():
             notes.append("If your heads have `tokens`, put them at the end of the question, as training did.")
+        if self._rolled_out_with.get("tools") or self._rolled_out_with.get("environment"):
+            notes.append("It was validated as an agent. Your client must offer its tools, and run its turns.")
         return notes
 
     def _messages(self, system: str | None, prompt: str | None) -> list[dict[str, Any]]:

@@ -134,7 +134,8 @@ def _add_lora(
         left = tensors["B.weight"].flatten(1)
         right = tensors["A.weight"].flatten(1)
     fused = bool(targeted) and len(shape) == 3
-    experts, matrix = (shape[0], shape[1:]) if fused else (1, (shape[0], math.prod(shape[1:])))
+    experts = shape[0] if fused else 1
+    matrix = shape[1:] if fused else (shape[0], math.prod(shape[1:]))
     rank = len(right) // experts
     _require_fit(f"{layer}.lora_*", (*left.shape, *right.shape) == (matrix[0], *[rank * experts] * 2, matrix[1]))
     if fused:  # B is (rows, r, experts) and A is (experts, r, columns), both flattened

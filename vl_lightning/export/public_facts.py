@@ -10,6 +10,7 @@ from vl_lightning.errors import UserError
 from vl_lightning.hub import is_hub_id
 from vl_lightning.metrics import retrieval
 from vl_lightning.metrics.built_in import built_in
+from vl_lightning.rollouts.tools import BUILT_IN
 from vl_lightning.run_folder import STEP_FOLDER
 from vl_lightning.tuning.adapter import Description
 
@@ -17,7 +18,7 @@ _PRIVATE_NAME = re.compile(r"(?i)(^|_)(api_?key|token|secret|password|credential
 _PLACE = re.compile(r"^(/|~/|\.\.?/)\w|://")
 _OUR_SCORES = ("loss", "token_accuracy", "reward", "accuracy", "margin", "truncated", *retrieval.SCORES)
 _HEAD_SCORES = ("loss", "accuracy", "f1", "mae", "mse", "rmse", "miou")
-_TEXTS_OF_OUR_OBJECTIVES = ("loss", "ratio")
+_TEXTS_OF_OUR_OBJECTIVES = ("loss", "ratio", "stop")
 _SETTINGS_TO_ANSWER_WITH = ("lora", "train", "generation", "base_revision")
 _PLAIN_IDENTITY = re.compile(r"model\.(lora.*|train|new_tokens|heads|quantization|optimizer\.name)|the .*")  # digests
 
@@ -58,8 +59,18 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         if group in settings:
             public[group] = _numbers(settings[group], texts=("name", "mode"))
     if objective := settings.get("objective"):
-        texts = _TEXTS_OF_OUR_OBJECTIVES if objective["class_path"].startswith("vl_lightning.") else ()
-        public["objective"] = objective | {"init_args": _numbers(objective["init_args"], texts)}
+        given = objective["init_args"]
+        is_ours = objective["class_path"].startswith("vl_lightning.")
+        arguments = _numbers(given, _TEXTS_OF_OUR_OBJECTIVES) | _public_agent(given) if is_ours else _numbers(given)
+        public["objective"] = objective | {"init_args": arguments}
+    return public
+
+
+def _public_agent(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """`ask` offers the built-in tools by itself. Of the others it needs to know only that there were some."""
+    public: dict[str, Any] = {"environment": True} if arguments.get("environment") else {}
+    if tools := arguments.get("tools"):
+        public["tools"] = [tool if isinstance(tool, str) and tool in BUILT_IN else "private" for tool in tools]
     return public
 
 
