@@ -40,7 +40,7 @@ def load_base(
         )
     folder = spec.weight_files()[0].parent
     try:
-        with spec.family.loading(spec.config, spec.weight_files()):
+        with spec.family.loading(spec.config, spec.weight_files()), _without_sampling_warnings():
             model, report = AutoModelForImageTextToText.from_pretrained(
                 folder,
                 config=spec.new_config(),
@@ -66,6 +66,18 @@ def load_base(
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     return model.requires_grad_(False)
+
+
+@contextmanager
+def _without_sampling_warnings() -> Iterator[None]:
+    """transformers frowns on the temperature of 0 that a greedy export has for servers. We never read that file."""
+    log = logging.getLogger("transformers.generation.configuration_utils")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 @contextmanager
