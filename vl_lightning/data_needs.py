@@ -99,6 +99,8 @@ class DataNeeds:
         skips = skips_bad_rows or self.earlier.skips(dataset)
         if dataset.problems and not (skips and len(dataset)):
             remedy = "Fix them, or set data.on_error to skip." if len(dataset) else "No row is usable."
+            if self.teacher and any(problem.kind == "nothing to learn" for problem in dataset.problems.values()):
+                remedy += " To distill without answers, set model.objective.on_policy to true."
             listed = problem_list(dataset.problems.values(), most=5)
             raise UserError(f"data.{split} has {len(dataset.problems):,} bad row(s).\n{listed}\n{remedy}")
         require(len(dataset), f"data.{split} has no rows. Check its path and split.")

@@ -73,6 +73,8 @@ def test_a_teacher_that_cannot_teach_is_refused_by_name(models, mixed, tmp_path)
         dataset_of(models(), Distill(models()), rows, {"new_tokens": ["<leaf>"]})
     with pytest.raises(UserError, match="Give them as model.new_tokens too"):
         dataset_of(models(), Distill(tuned(models(), rows, tmp_path / "run", new_tokens=["<leaf>"])), rows)
+    with pytest.raises(UserError, match="without answers, set model.objective.on_policy"):
+        fit(models(), [{"question": "Why?"}], tmp_path / "unanswered", {"objective": Distill(models())})
     with pytest.raises(UserError, match="needs chats"):
         fit(models(), "synthetic", tmp_path / "synthetic", {"objective": Distill(models())})
 
