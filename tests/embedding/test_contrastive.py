@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import runs
 import strategy_runs
@@ -222,6 +223,8 @@ def test_embed_and_predict_give_the_plain_vectors(models, rows, start, tmp_path)
         assistant.ask("What?")
     with pytest.raises(UserError, match=r"rows\[1\]: missing file"):
         assistant.embed(["Four", "gone.png"])
+    with pytest.raises(UserError, match="one column of the table"):
+        assistant.embed(pd.DataFrame({"text": ["Four", "Five"]}))
     with pytest.warns(UserWarning, match="not embedded: caption"):
         assistant.embed([{"text": "Four", "caption": "Five"}])
 

@@ -112,6 +112,7 @@ def test_a_record_is_read(record, expected, unused, folder):
         ({"query": "Q", "positive": "book.pdf", "page": 2}, "unread page"),
         ({"query": "Q", "positive": "c.mp4", "start": 2}, "unread clip"),
         ({"query": "Q", "positive": "song.mp3"}, "audio file"),
+        ({"query": "Q", "positive": {"text": ["P", "R"]}}, "wrong value"),
         ({"query": "Q", "positive": "P", "negatives": ["N"] * 2000}, "too many documents"),
     ],
 )
@@ -155,6 +156,10 @@ def test_a_sources_settings_name_the_columns_and_instruct_the_queries_alone(fold
         ({"positive": "a.png", "negatives": ["b.png"]}, "[a.png]", False),
         ({"query": "Q", "positive": "a.png"}, "Q", True),
         ({"s1": "Q", "s2": "a.png"}, "Q", True),
+        ({"query": "Q", "query_image": "a.png"}, "[a.png]Q", True),
+        ({"query": "Q", "image": "a.png", "positive": "P"}, "[a.png]Q", True),
+        ({"query": "Q", "text": "P"}, "Q", True),
+        ({"text": "\nT\n", "image": "a.png"}, "[a.png]\nT\n", False),
         (SWIFT, "[a.png]Q", True),
     ],
 )
@@ -162,6 +167,20 @@ def test_a_row_to_predict_is_one_query_or_document(record, expected, is_query, f
     row = read(folder, record, predicting=True, system="Find it.")
     assert (sides(row), row.is_query) == ([expected], is_query)
     assert row.turns[0].parts == ("Find it." if is_query else INSTRUCTION,)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"query": "Q", "image": "a.png"},
+        {"query": {"text": "Q"}, "image": "a.png"},
+        {"query_image": "a.png", "text": "P"},
+    ],
+)
+def test_what_trains_as_the_positive_is_not_predicted_as_a_part_of_its_query(record, folder):
+    assert len(read(folder, record).documents) == 1
+    with pytest.raises(RowError, match="a part of the query, or the document"):
+        read(folder, record, predicting=True)
 
 
 def served(models, rows, **options):

@@ -31,6 +31,8 @@ NO_TEXT = "This model embeds, and writes no text. Call embed(items), or run `vl-
 
 def item_rows(voice: Voice, items: Any, query: bool, instruction: str | None, source: str | None) -> list[Row]:
     """From the arguments of `embed`."""
+    is_frame = hasattr(items, "columns") and hasattr(items, "to_dict")  # it would iterate over its columns' names
+    require(not is_frame, 'embed takes a list of items. Give one column of the table, or its to_dict("records").')
     is_one = isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable)
     templates = voice.templates(source, has_system=instruction is not None) if query else Templates()
     if instruction is not None:

@@ -85,7 +85,8 @@ class ItemReader:
         limits.check_text(sum(len(draft.text) for draft in drafts))
         given = drafts.pop(0).text if drafts[0].role == "system" else first(item, _INSTRUCTIONS)
         system = Turn("system", (as_instruction(instruction if is_blank(given) else as_text(given, "instruction")),))
-        turns = (system, *(finish(_sized(draft, item)) for draft in drafts))
+        drafts = [_sized(draft, item) for draft in drafts]
+        turns = (system, *map(finish if is_tagged else _as_written, drafts))
         return with_pages(turns, {} if "pages" in item else record)
 
     def _media(self, item: Watched) -> dict[str, list[Any]]:
@@ -128,8 +129,15 @@ def _plainly_named(item: Record) -> Watched:
 
 def _texts(item: Watched) -> list[Any]:
     """A title goes before its text, as in BEIR."""
+    if isinstance(item.get("text"), list) and item["text"]:
+        raise wrong("`text`", item["text"], "one text; give each text an item of its own")
     texts = [as_text(item[key], key) for key in ("title", "text") if not is_blank(item.get(key))]
     return [" ".join(texts)]
+
+
+def _as_written(draft: Draft) -> Turn:
+    """`finish` would drop a newline beside a picture, as a part of its tag."""
+    return Turn("user", tuple(part for part in draft.parts if part and isinstance(part, str | Image | Video)))
 
 
 def _sized(draft: Draft, item: Watched) -> Draft:

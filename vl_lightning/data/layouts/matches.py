@@ -48,6 +48,7 @@ class MatchReader(RowReader):
         notes: list[str] = []
         self._locator.tried = []
         items = ItemReader(self._locator, notes)
+        keys_tell = is_query is None
         if is_query is None:
             is_query = self._is_query(record)
         if is_query:
@@ -55,6 +56,8 @@ class MatchReader(RowReader):
         finder, overridden = self._finder(record, self._renamer if is_query else self._without_templates, items)
         known = finder.known
         instruction = _instruction(known)
+        if keys_tell and is_query:
+            _refuse_part_that_may_be_the_positive(finder)
         sides = _one_item(finder, is_query) if self._predicting else finder.sides()
         if sides.query is None or not (sides.positives or self._predicting):
             raise self._lacking(record, sides)
@@ -162,6 +165,19 @@ def _instruction(known: Watched) -> str | None:
     if has_query and "instruction" in known:
         text = known["instruction"]
     return None if is_blank(text) else as_text(text, "the instruction")
+
+
+def _refuse_part_that_may_be_the_positive(finder: SideFinder) -> None:
+    """Training takes the picture of {"query", "image"} for the positive. In the query, it would find itself."""
+    if named(finder.known, "positive") or not named(finder.known, "query"):
+        return
+    alone = finder.query(with_loose_parts=False)
+    named_parts = set(alone[1]) if alone else set()  # a copy, since the next call adds to an object
+    joined = finder.query(with_loose_parts=True)
+    if joined and (loose := [key for key in joined[1] if key not in named_parts]):
+        detail = f"`{loose[0]}` may be a part of the query, or the document to find"
+        remedy = f"If it is a part, call it `query_{loose[0]}`. If it is the document, call it `positive`."
+        raise RowError("unclear columns", detail, remedy)
 
 
 def _one_item(finder: SideFinder, is_query: bool) -> Sides:
