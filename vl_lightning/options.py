@@ -202,6 +202,10 @@ class Generation:
         """`json_schema`, which is a dict however it was given."""
         return cast(Schema | None, self.json_schema)
 
+    def or_stop(self, texts: list[str]) -> "Generation":
+        """With these stop texts, unless its own or a schema end an answer."""
+        return self if self.stop or self.schema is not None else dataclasses.replace(self, stop=list(texts))
+
     def stored(self) -> dict[str, Any]:
         """As a run's files have it. They name a schema only where there is one."""
         return {name: value for name, value in vars(self).items() if name != "json_schema" or value is not None}
@@ -220,6 +224,13 @@ def given_generation(value: GivenGeneration) -> dict[str, Any]:
     fields = dataclasses.asdict(as_options(Generation, value or {}, "model.generation"))
     given = value.stored() if isinstance(value, Generation) else value or {}
     return {name: fields[name] for name in given if fields[name] is not None or name == "json_schema"}
+
+
+def generation_over(stored: Mapping[str, Any], given: Mapping[str, Any], key: str) -> Generation:
+    """What is not given is as the weights were validated. A given schema takes the place of their stop texts."""
+    if given.get("json_schema") is not None:
+        stored = {**stored, "stop": []}
+    return as_options(Generation, {**stored, **given}, key)
 
 
 @dataclass(frozen=True)

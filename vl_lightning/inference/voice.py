@@ -17,7 +17,7 @@ from vl_lightning.data.row import Row
 from vl_lightning.errors import require
 from vl_lightning.metrics.confidence.calibration import conditions
 from vl_lightning.metrics.confidence.rating import Rater
-from vl_lightning.options import Generation, Source, as_options
+from vl_lightning.options import Generation, Source, generation_over
 from vl_lightning.templates import Templates
 from vl_lightning.tuning.adapter import Description
 from vl_lightning.tuning.plan import Tuning
@@ -49,8 +49,7 @@ class Voice:
         return isinstance(self.encoder, ItemEncoder)
 
     def generation(self, given: Mapping[str, Any]) -> Generation:
-        """What is not given is as the weights were validated."""
-        return as_options(Generation, self.description.settings.get("generation", {}) | dict(given), "generation")
+        return generation_over(self.description.settings.get("generation", {}), given, "generation")
 
     def rater(self, options: Generation, tools: Sequence[str] | None) -> Rater:
         present = conditions(options, self.tuning.preprocessing, self.tuning.quantization, tools)
