@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from vl_lightning.checkpoint.weights import StoredWeights, weights_in
+from vl_lightning.data.encoding import ChatSource
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.metrics.confidence.calibration import LEAST_ROWS, Calibration, Judged, conditions
 from vl_lightning.metrics.confidence.claims import Kind
@@ -20,6 +21,8 @@ from vl_lightning.training.split_scores import row_values
 from vl_lightning.training.trained import Trained
 from vl_lightning.tuning.adapter import description_in, stored_description
 
+_NAME_A_METRIC = "Say in model.metrics which are right, as with [exact_match], [json_f1] or a judge."
+
 
 def rater_for(data: VLDataModule, stored: Mapping[str, Any]) -> Rater:
     tuning = data.needs.tuning
@@ -33,6 +36,16 @@ def has_predictions(rows: Sequence[RowScore]) -> bool:
     return any(row.answer or row.head_predictions for row in rows)
 
 
+def notes_at_start(data: VLDataModule) -> list[str]:
+    """Of a fit with validation rows. No default can say which answers in free text are right."""
+    val = data.dataset("val")
+    has_chats = all(isinstance(file.source, ChatSource) for file in val.files)
+    generates = data.needs.generates
+    if "predict" in generates and "val" not in generates and has_chats and len(val) >= LEAST_ROWS:
+        return [f"Confidence will not be calibrated, since validation generates no answers. {_NAME_A_METRIC}"]
+    return []
+
+
 class Calibrator:
     """On every rank, with the rows of all."""
 
@@ -41,6 +54,7 @@ class Calibrator:
         self._trained = trained
         self._output = output
         self._judges = judges
+        self._has_asked_for_metric = False
 
     def rate(self, rows: Sequence[RowScore], lines: Sequence[Line], split: str, is_fit: bool, step: int) -> list[str]:
         """Gives each row's line its confidences, and calibrates where that is due. Returns notes for the user."""
@@ -53,7 +67,9 @@ class Calibrator:
         if split == "test":
             return summary(present.measure(judged), present.curves)
         is_settled = present.is_of_training and present.curves
-        if not (judged and (is_fit or not is_settled and self._is_result())):
+        if not judged:
+            return [] if is_settled else self._ask_for_metric(rows)
+        if not (is_fit or not is_settled and self._is_result()):
             return []
         learned = Calibration(step, is_of_training=is_fit)
         learned.learn(judged)
@@ -70,6 +86,14 @@ class Calibrator:
             *summary(learned.qualities, learned.curves),
             f"Stored that calibration in {self._output.folder.result}.",
         ]
+
+    def _ask_for_metric(self, rows: Sequence[RowScore]) -> list[str]:
+        """Once, where that is all that a calibration lacks."""
+        with_reference = [row for row in rows if row.answer and row.exchange and row.exchange.references]
+        if self._has_asked_for_metric or len(with_reference) < LEAST_ROWS:
+            return []
+        self._has_asked_for_metric = True
+        return [f"Confidence is not calibrated, since none of the scores tells right answers. {_NAME_A_METRIC}"]
 
     def _judged(self, rater: Rater, row: RowScore, line: Line) -> Iterator[Judged]:
         """Rates the line, and yields those of its claims of which the row tells if they are right."""
