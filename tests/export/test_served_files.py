@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import subprocess
 
 import numpy as np
@@ -184,3 +185,17 @@ def test_an_agents_request_has_the_stop_texts_of_its_rollouts(models, tmp_path):
     objective = GRPO(["exact_match"], generations=2, max_new_tokens=2, stop=["</answer>"], tools=["zoom"], max_turns=2)
     printed = Printed(short_run(models(), tmp_path, model={"objective": objective}), tmp_path / "out", merge=False)
     assert printed.requests[0]["stop"] == ["</answer>"] and "validated as an agent" in printed.text
+
+
+@pytest.mark.slow
+def test_the_defaults_win_over_a_bases_older_template_files(models, tmp_path):
+    base = shutil.copytree(models("idefics3"), tmp_path / "base")
+    published = {"chat_template": template("smolvlm")}
+    (base / "chat_template.jinja").unlink()
+    (base / "chat_template.json").write_text(json.dumps(published))
+    config = base / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | published))
+    Printed(short_run(base, tmp_path, data={"system": "Mine."}), tmp_path / "merged")
+    processor = AutoProcessor.from_pretrained(tmp_path / "merged")
+    for part in (processor, processor.tokenizer):
+        assert part.apply_chat_template([QUESTION], tokenize=False).startswith("<|im_start|>System: Mine.")
