@@ -28,12 +28,12 @@ _COUNTER_TEXT = b"vl_lightning bytes in use: "
 class FeatureCache:
     """One file for each image or video. `tower_key` stands for the weights and arithmetic that made the features."""
 
-    def __init__(self, root: Path, tower_key: str, budget_bytes: int) -> None:
+    def __init__(self, root: Path, tower_key: str, budget_bytes: int, only_reads: bool = False) -> None:
         self.root = root / "features"
         self.tower_key = tower_key
         self.budget_bytes = budget_bytes
         self._opened = time.time()
-        self.is_full = False
+        self.is_full = only_reads
         self._writer: ThreadPoolExecutor | None = None
         self._pending: deque[Future[None]] = deque()
 

@@ -6,7 +6,7 @@ from vl_lightning.checkpoint.format import read_state
 from vl_lightning.checkpoint.weights import StoredWeights, weights_in
 from vl_lightning.data_needs import DataNeeds
 from vl_lightning.earlier_rows import EarlierRows
-from vl_lightning.options import Generation, as_options
+from vl_lightning.options import generation_over
 from vl_lightning.templates import Templates
 from vl_lightning.training.settings import Settings
 from vl_lightning.training.trained import Trained
@@ -36,16 +36,22 @@ def data_needs(
     # A resume must be told its pixel limits again, so that a change to them shows.
     preprocessing = (trained.description if is_fit else learned).preprocessing
     token_loss = settings.token_loss_weight > 0
-    generates = {"val", "test"} if settings.scorer.names or settings.objective.rollouts else set()
+    rollouts = settings.objective.rollouts
+    validated_with = {} if is_fit else learned.settings.get("generation", {})
+    generation = generation_over(validated_with, settings.generation, "The adapter's generation")
+    if rollouts:
+        generation = generation.or_stop(rollouts.stop)
+    generates = {"val", "test"} if settings.scorer.names or rollouts else set()
     embeds = settings.objective.takes == "matches" or not is_fit and learned.settings.get("embeds", False)
     if token_loss and learned.settings.get("token_loss_weight", 1) > 0 and not embeds:
         generates.add("predict")
-    validated_with = {} if is_fit else learned.settings.get("generation", {})
+        if generation.schema is not None:  # json_f1 tells which answers are right, and so calibrates them
+            generates |= {"val", "test"}
     return DataNeeds(
         tuning,
         preprocessing,
         token_loss,
-        as_options(Generation, validated_with | settings.generation, "The adapter's generation"),
+        generation,
         frozenset(generates),
         learned.settings.get("text_is_caption", False),
         Templates() if is_fit else Templates.common_to(learned.templates),

@@ -45,13 +45,16 @@ def load_subclass_tensors(module: LightningModule, trained: Trained, spec: Model
 def open_feature_cache(trainer: Trainer, network: Network, data: VLDataModule, stage: str) -> None:
     """Its key stands for the weights and the arithmetic that make the features."""
     splits = [split for split in data.splits(stage) if data.caches_features(split)]
+    only_reads = not splits and stage != "fit" and data.feature_cache == "auto"
+    if only_reads:  # an earlier run may have left these media's features
+        splits = [split for split in data.splits(stage) if data.dataset(split).columns["media_key"].any()]
     teacher = cast(FrozenModel | None, trainer.lightning_module.teacher) if data.needs.teacher else None
     placement = placement_of(trainer.strategy)
     arithmetic = (trainer.precision, trainer.strategy.root_device.type, torch.__version__)
 
     def caches(fingerprint: str) -> dict[str, FeatureCache]:
         key = digest(fingerprint, arithmetic, placement.autocasts)
-        return dict.fromkeys(splits, FeatureCache(data.cache, key, int(data.feature_cache_gb * 1e9)))
+        return dict.fromkeys(splits, FeatureCache(data.cache, key, int(data.feature_cache_gb * 1e9), only_reads))
 
     of_student = None
     if network.tower.is_frozen and (splits or teacher):
