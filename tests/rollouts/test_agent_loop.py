@@ -12,7 +12,7 @@ from agents import Lake, Script, call, picture, weather
 from PIL import Image
 from transformers import AutoConfig, AutoProcessor
 
-from vl_lightning import GRPO, Environment, UserError
+from vl_lightning import GRPO, Environment, Gymnasium, UserError
 from vl_lightning.configured import described
 from vl_lightning.data.encoding import Encoder
 from vl_lightning.data.media import load_image
@@ -44,7 +44,9 @@ def play(models):
         engine.tokenizer, engine.end = encoder.chat.tokenizer, encoder.vocabulary.ends[0]
         prompt = encoder.encode(Row((Turn("user", tuple(parts)),), fields=dict(columns)))
         venue = Venue(encoder, max_length, None)
-        with objective.rollouts.played([prompt], [seed], len(scripts), Generation(longest), venue, engine) as episodes:
+        with objective.rollouts.played(
+            [prompt], [seed], len(scripts), Generation(longest, stop=objective.rollouts.stop), venue, engine
+        ) as episodes:
             for episode in episodes:
                 episode.text = encoder.chat.tokenizer.decode(episode.sample.input_ids)
             return episodes
@@ -209,6 +211,7 @@ def test_an_async_tool_that_hangs_is_cancelled(play):
 
 class Dice(Environment):
     async def reset(self, level, seed, image):
+        await asyncio.sleep(0.01)
         return str(
             [level.pop(), seed == self.seed, image.size, self.random.random(), random.random(), np.random.rand()]
         )
@@ -315,7 +318,7 @@ def test_an_environment_by_path_object_or_factory_and_how_it_is_stored():
         (path, 1, path),
         (with_size, 3, with_size),
         (Sized(3, api_key="k"), 3, with_size),
-        (partial(Sized, 2), 2, path),
+        (partial(Sized, size=3), 3, with_size),
     ]
     for given, size, stored in cases:
         objective = GRPO(environment=given, tools=["zoom", echo])
@@ -328,3 +331,41 @@ def test_a_row_that_offers_another_tool_is_refused():
     row = Row((Turn("user", ("Hi",)),), tools=({"type": "function", "function": {"name": "search"}},))
     with pytest.raises(RowError, match="offers the tool search, and the run has echo"):
         GRPO(["format"], tools=[echo]).variants(row)
+
+
+def test_a_call_is_no_answer_and_may_end_at_a_stop_string(play):
+    zooming = call("zoom", bbox_2d=[0, 0, 300, 300])
+    settings = {"parts": observed(picture(0)), "tools": ["zoom"], "max_turns": 2, "stop": ["</tool_call>"]}
+    calling, cut, answering = play([[zooming] * 2, [" " * 260 + zooming], ["[1, 2]"]], **settings)
+    assert [episode.result().text for episode in (calling, cut, answering)] == ["", "", "[1, 2]"]
+    assert (calling.transcript.tool_calls, calling.transcript.tool_errors, cut.transcript.ending) == (1, 0, "cut")
+
+
+def test_a_tools_own_arguments_and_a_lone_surrogate(play):
+    def watch(episode: int, images: list[str]) -> str:
+        """Echoes."""
+        return images[episode]
+
+    [episode] = play([[call("watch", episode=0, images=["\ud83d"]), "."]], tools=[watch])
+    assert results(episode) == ["\\ud83d"] and episode.transcript.ending == "answered"
+
+
+class Coins(Environment):
+    def __init__(self, coins):
+        self.coins = coins
+
+    def step(self, action):
+        return None, self.coins.pop() + self.seed, True
+
+
+def test_episodes_share_no_list_and_a_rows_seed_decides(play):
+    episodes = play([["a"], ["b"], ["c"]], environment=Coins([1, 2]), columns={"seed": 10})
+    assert [episode.transcript.reward for episode in episodes] == [12] * 3
+
+
+@pytest.mark.slow
+def test_where_steps_cost_neither_silence_nor_a_cut_pays(play):
+    cliff = Gymnasium("CliffWalking-v1", actions=["up", "right", "down", "left"])
+    episodes = play([["up"] * 3, ["hm"] * 3, ["x" * 30]], environment=cliff, max_turns=3, longest=9)
+    walking, *others = (episode.transcript.reward for episode in episodes)
+    assert walking == -3 >= max(others)

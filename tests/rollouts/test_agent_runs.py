@@ -52,7 +52,8 @@ def test_validation_test_predict_and_ask_play_the_same_episode(models, mixed, zo
     assistant, image = load(tmp_path), mixed[1][0]["images"]
     assert assistant.ask("What is this?", image).turns == row["turns"]
     assert drawn[-9:] == validated * 3
-    assert assistant.ask("What is this?", image, tools=["zoom"], max_turns=1).ending == "max_turns"
+    unfinished = assistant.ask("What is this?", image, tools=["zoom"], max_turns=1)
+    assert (unfinished, unfinished.ending) == ("", "max_turns")
     assert not assistant.ask("What is this?", image, tools=[], max_new_tokens=2).turns
 
 
@@ -120,6 +121,12 @@ def test_zoom_is_refused_beside_a_transform_that_moves_pixels(models, mixed, tmp
     with pytest.raises(UserError, match="zoom gets the row's own images"):
         model = {"objective": GRPO(["anls"], tools=["zoom"])}
         fit(models(), mixed[1][:1], tmp_path, model, {"transform": v2.RandomHorizontalFlip()})
+
+
+def test_the_tools_count_in_a_rows_length(models, tmp_path):
+    with pytest.raises(UserError, match="list row 2: it has 1,?\\d{3} tokens"):
+        rows = [{"prompt": "Go.", "answer": "x"}, {"prompt": "Go. " * 200, "answer": "x"}]
+        fit(models(), rows, tmp_path, {"objective": GRPO(["anls"], tools=["zoom"])}, {"max_length": 1300})
 
 
 def test_rows_with_one_prompt_are_held_out_one_by_one(models, tmp_path):

@@ -165,7 +165,7 @@ def test_a_resume_plays_the_same_episodes(models, rows, short_turns, tmp_path):
 def test_frozen_lake_plays_whole_steps_as_pictures(models, tmp_path):
     pytest.importorskip("gymnasium")
     lake = Gymnasium("FrozenLake-v1", actions=["left", "down", "right", "up"], is_slippery=False)
-    to_the_goal = ["Down", "down!", "Not up: right", "hm", "right", "down", "right"]
+    to_the_goal = ["Down", "down!", "Not up: right", "right", "down", "right"]
     scripts = [to_the_goal, ["right", "down"], ["up"] * 8, ["DOWN", "right"]]
     objective = GRPO(environment=lake, generations=4, engine=Script(scripts))
     fit(models(), [{"prompt": "Reach the gift."}], tmp_path, {"objective": objective}, max_steps=2)
@@ -173,6 +173,6 @@ def test_frozen_lake_plays_whole_steps_as_pictures(models, tmp_path):
     assert (line["train/reward"], line["train/ending/done"], line["train/ending/max_turns"]) == (1 / 4, 3 / 4, 1 / 4)
     assert line["train/grad_norm"] > 0
     winner = json.loads((tmp_path / "samples.json").read_text())["latest"]["groups"][0]["samples"][0]["episode"]
-    assert [len(turn["pictures"]) for turn in winner["turns"][::2]] == [1, 1, 1, 1, 0, 1, 1]
+    assert [len(turn["pictures"]) for turn in winner["turns"][::2]] == [1] * 6
     assert len({turn["pictures"][0]["jpeg"] for turn in winner["turns"] if turn["pictures"]}) == 6
     assert "Not up: right" in (tmp_path / "report.html").read_text().partition('class="episode"')[2]

@@ -24,6 +24,7 @@ from vl_lightning.data.preprocessing import Preprocessing
 from vl_lightning.data.row import Image, Part, Row, Takes, Turn, Video
 from vl_lightning.data.sample import Media, Sample
 from vl_lightning.data.shrinking import Shrinker, longest
+from vl_lightning.data.tool_calls import CallFormat
 from vl_lightning.data.vocabulary import Vocabulary
 from vl_lightning.data.written_boxes import refuse_other_units
 from vl_lightning.errors import RowError, UserError
@@ -122,7 +123,8 @@ class Encoder:
         is_prompt = self.takes == "prompts" and not predicting
         turns, answer = self._turns(row, predicting or is_prompt)
         if is_prompt:
-            sample = replace(self.prompt(row, media, True, self._thinking), row=row)
+            turns, tools = CallFormat(self.chat.template).offering(row.turns, row.tools)
+            sample = replace(self.prompt(replace(row, turns=turns, tools=tools), media, True, self._thinking), row=row)
             sample.columns = _without_pixels(row.fields)
             sample.exchange = replace(self._exchange(row, media, True), columns=sample.columns)
         elif predicting or not self.token_loss or answer == len(turns):

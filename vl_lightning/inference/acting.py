@@ -11,6 +11,7 @@ from vl_lightning.batching.packing import Packer
 from vl_lightning.batching.repacking import Repacker
 from vl_lightning.data.sample import Sample
 from vl_lightning.errors import UserError
+from vl_lightning.files import seed_of
 from vl_lightning.inference.voice import Voice
 from vl_lightning.model.network import Network
 from vl_lightning.model.sampling import Request
@@ -35,6 +36,7 @@ class Acting:
     tools: Sequence[Named] | None = None
     environment: GivenEnvironment | None = None
     max_turns: int | None = None
+    call_timeout: float = USUAL_TIMEOUT
 
     def rollouts(self, voice: Voice) -> Rollouts | None:
         """None for a single answer."""
@@ -51,7 +53,7 @@ class Acting:
                 raise UserError("max_turns needs tools or an environment.")
             return None
         max_turns = trained.get("max_turns", USUAL_TURNS) if self.max_turns is None else self.max_turns
-        agent = Agent(self.environment, tools or [], max_turns, USUAL_TIMEOUT, "tools")
+        agent = Agent(self.environment, tools or [], max_turns, self.call_timeout, "tools")
         return Rollouts(Rewards([]), 1, 1, stop=trained.get("stop") or [], agent=agent)
 
 
@@ -74,6 +76,6 @@ def played(
     for sample in samples:
         assert sample.exchange and sample.row
         prompts.append(replace(sample, exchange=replace(sample.exchange, columns=sample.row.fields)))
-    seeds = [int(torch.randint(1 << 62, ())) if options.temperature else 0 for _ in samples]
+    seeds = [int(torch.randint(1 << 62, ())) if options.temperature else seed_of(item.number) for item in samples]
     answers = rollouts.answers(prompts, seeds, options, Venue(encoder, max_length, drawer))
     return {sample.number: answer for sample, answer in zip(samples, answers, strict=True)}

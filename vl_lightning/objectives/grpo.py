@@ -144,10 +144,10 @@ class GRPO(Objective):
     def variants(self, row: Row) -> list[Row]:
         require_usable(row, self.rewards.each)
         if self.rollouts.agent:
-            self.rollouts.agent.require_usable(row)
+            row = self.rollouts.agent.with_tools(row)
         if self._environments:  # its rows may all have one prompt
-            names = self._environments.columns or sorted(map(str, row.fields.keys() - {"id"}))
-            row = replace(row, situation=repr(row.columns(names)))
+            read = row.columns(self._environments.columns) or row.columns(sorted(map(str, row.fields)))
+            row = replace(row, situation=repr(read))
         return [row]
 
     def learns_from(self, sample: Sample) -> bool:

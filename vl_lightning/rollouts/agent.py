@@ -9,13 +9,14 @@ from typing import Any
 from vl_lightning.console import printable, say
 from vl_lightning.data.encoding import without_thinking
 from vl_lightning.data.row import Row, Turn
+from vl_lightning.data.tool_calls import ToolCall
 from vl_lightning.data.transcript import Ending
 from vl_lightning.errors import RowError, did_you_mean, require
 from vl_lightning.rewards.finding import Named, find
 from vl_lightning.rollouts.environment import Environments, GivenEnvironment
 from vl_lightning.rollouts.episode import Episode
-from vl_lightning.rollouts.patience import Patience
-from vl_lightning.rollouts.session import Broken, GlobalGenerators, Session
+from vl_lightning.rollouts.seeding import GlobalGenerators, Habit
+from vl_lightning.rollouts.session import Broken, Session
 from vl_lightning.rollouts.tools import BUILT_IN, Tool
 from vl_lightning.rollouts.worker import Overdue
 
@@ -38,24 +39,36 @@ class Agent:
         found = [_found(tool, key) for tool in tools]
         self.tools = [Tool(function, name, key) for function, name, _ in found]
         self.stored_tools = [stored for _, _, stored in found]
-        self.names = [tool.name for tool in (*self.tools, *(self.environments.tools if self.environments else ()))]
+        offered = [*self.tools, *(self.environments.tools if self.environments else ())]
+        self.names = [tool.name for tool in offered]
+        self.schemas = {tool.name: tool.schema for tool in offered}
         twice = [name for name in self.names if self.names.count(name) > 1]
         require(not twice, f"{key}: two tools are named {''.join(twice[:1])}. Rename one.")
         self.max_turns = max_turns
         self.timeout = timeout
+        self._habit = Habit()
 
-    def require_usable(self, row: Row) -> None:
+    def with_tools(self, row: Row) -> Row:
         """The model is offered the run's tools. A row may list some of them, but no others."""
         listed = [str(tool.get("function", tool).get("name")) for tool in row.tools]
         if self.names and (lacking := [name for name in listed if name not in self.names]):
             detail = f"the row offers the tool {lacking[0]}, and the run has {', '.join(self.names)}"
             raise RowError("tool not given", detail, "Add it to model.objective.tools, or add `ignore: [tools]`.")
+        return replace(row, tools=tuple(self.schemas.values()) or row.tools)
+
+    @property
+    def sees_originals(self) -> list[str]:
+        """The parts that are given the row's own images, by name."""
+        names = [f"The tool {tool.name}" for tool in self.tools if tool.wants]
+        if self.environments and {"image", "images"}.intersection(self.environments.reset.names):
+            names.append("The environment")
+        return names
 
     @contextmanager
-    def playing(self, episodes: int) -> Iterator[None]:
+    def playing(self) -> Iterator[None]:
         """For a step's episodes. Their environments stay open until it ends, for the rewards to look at."""
         self._sessions: list[Session] = []
-        self._generators = GlobalGenerators(Patience(episodes))
+        self._generators = GlobalGenerators(self._habit)
         try:
             yield
         finally:
@@ -73,17 +86,27 @@ class Agent:
         transcript = episode.transcript
         with _noting_failure(episode):
             transcript.ending = await self._turns(episode, session)
-        has_own_reward = self.environments and self.environments.gives_reward and not self.environments.steps
-        if has_own_reward and episode.answers and transcript.ending != "error":
-            with _noting_failure(episode):
+        if not episode.answers:
+            return
+        if self._calls(episode):  # a metric would take a call's numbers for the answer
+            episode.answers[-1] = episode.answers[-1]._replace(text="")
+        environments = self.environments
+        with _noting_failure(episode):
+            if environments and environments.steps and transcript.ending in ("cut", "length"):
+                played = len(episode.answers) - episode.answers[-1].truncated
+                await session.forfeit(self.max_turns - played)
+            elif environments and not environments.steps and environments.gives_reward and transcript.ending != "error":
                 await session.take_reward()
+
+    def _calls(self, episode: Episode) -> list[ToolCall]:
+        """Those of its last answer."""
+        return episode.call_format.calls_in(without_thinking(episode.last_written), self.schemas) if self.names else []
 
     async def _turns(self, episode: Episode, session: Session) -> Ending:
         opening = await session.reset(self.environments, self._generators) if self.environments else ()
         if not opening and not any(turn.parts for turn in episode.exchange.turns):
             raise Broken("the row has no question, and the environment's reset returns none. Name it in data.prompt")
-        schemas = {name: tool.schema for name, tool in session.tools.items()}
-        if not episode.begin(opening, list(schemas.values())):
+        if not episode.begin(opening, list(self.schemas.values())):
             tokens = len(episode.prompt.input_ids)
             raise Broken(
                 f"with the tools and the first observation its prompt has {tokens:,} tokens, which leaves no room "
@@ -94,16 +117,14 @@ class Agent:
             answer = await episode.answer()
             if answer.truncated:
                 return transcript.ending
-            action = without_thinking(answer.text)
-            calls = episode.call_format.calls_in(action, schemas) if schemas else []
-            if calls:
+            if calls := self._calls(episode):
                 written = tuple({"name": call.name, "arguments": call.arguments} for call in calls)
                 transcript.turns[-1] = replace(transcript.turns[-1], tool_calls=written)
                 if turn == self.max_turns:  # nothing would read their results
                     break
                 told = [await session.call(call) for call in calls]
             elif self.environments and self.environments.steps:
-                observation, is_done = await session.step(action)
+                observation, is_done = await session.step(without_thinking(answer.text))
                 if is_done:
                     return "done"
                 told = [Turn("user", observation)]

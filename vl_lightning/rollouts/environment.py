@@ -7,6 +7,8 @@ from copy import copy
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from vl_lightning.configured import Configured, described
 from vl_lightning.errors import UserError, require
 from vl_lightning.metrics import Answer
@@ -27,7 +29,7 @@ class Environment(Configured):
     """
 
     seed: int
-    """Set before `reset`, from the row and the step. The episodes of a group have the same."""
+    """Set before `reset`, from the row and the step, or the row's own `seed`. A group's episodes have the same."""
     random: random.Random
     """Seeded with that."""
 
@@ -37,6 +39,9 @@ class Environment(Configured):
     def step(self, action: str) -> Any:
         """Takes the model's turn, less its reasoning, and returns (observation, reward, done)."""
         raise NotImplementedError
+
+    def forfeit(self, turns: int) -> Any:
+        """The reward for so many turns that a cut has taken away. Where steps cost, a cut should not be a way out."""
 
     def close(self) -> Any:
         """Called once the episode has its rewards, however it has ended."""
@@ -116,20 +121,43 @@ class EnvironmentReward(Reward):
         return [answer.episode.reward if answer.episode else None for answer in answers]
 
 
+class _Maker(partial[Any]):
+    """No episode sees what another has done to a list, dict, set or array. Other objects, as clients, are shared."""
+
+    def __call__(self, /, *_: Any, **__: Any) -> Any:
+        return self.func(*_fresh(self.args), **_fresh(self.keywords))
+
+
+def _fresh(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _fresh(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_fresh, value))
+    return value.copy() if isinstance(value, set | np.ndarray) else value
+
+
+def _plain(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    paths = {name: find(value, KEY).stored for name, value in arguments.items() if callable(value)}
+    return without_secrets({**arguments, **paths})
+
+
 def _maker(given: GivenEnvironment) -> tuple[Callable[[], Any], str | dict[str, Any]]:
     """What makes one, and how a run's files name that."""
     if isinstance(given, str):
         return _maker(found_at(given, KEY))[0], given
     if isinstance(given, Environment):
         named = Configured.__new__(type(given))
-        named.init_args = without_secrets(given.init_args)
-        return partial(type(given), **given.init_args), described(named, KEY)
+        named.init_args = _plain(given.init_args)
+        return _Maker(type(given), **given.init_args), described(named, KEY)
+    if isinstance(given, partial) and given.keywords:
+        stored = {"class_path": find(given, KEY).stored, "init_args": _plain(given.keywords)}
+        return _Maker(given.func, *given.args, **given.keywords), stored
     if isinstance(given, Mapping):
         refuse_secrets(given, KEY)
         require(
             isinstance(given.get("class_path"), str) and given.keys() <= {"class_path", "init_args"},
             f"{KEY} has the keys {', '.join(map(str, given))}. Give one class, or its class_path and init_args.",
         )
-        return partial(_maker(given["class_path"])[0], **given.get("init_args") or {}), dict(given)
+        return _Maker(_maker(given["class_path"])[0], **given.get("init_args") or {}), dict(given)
     require(callable(given), f"{KEY}: give the class of {given!r:.60}, since each episode needs an object of its own.")
     return given, find(given, KEY).stored

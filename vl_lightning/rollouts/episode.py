@@ -40,6 +40,8 @@ class Episode:
         self.seed = seed
         """From the run's seed, the row and the step. The episodes of a group have the same."""
         self.answers: list[Generated] = []
+        self.last_written = ""
+        """The last answer, with the stop string that has ended it."""
         self.transcript = Transcript()
         self.frontend = encoder.frontend
         self.call_format = CallFormat(encoder.chat.template)
@@ -95,7 +97,8 @@ class Episode:
         )
         self.answers.append(answer)
         self.sample = self.sample.extended(answer.ids, is_learned=True)
-        self.transcript.turns.append(Turn("assistant", (answer.text,)))
+        self.last_written = self._encoder.vocabulary.answer(ids, (), (), self.sample.opening).text
+        self.transcript.turns.append(Turn("assistant", (self.last_written,)))
         if answer.truncated:
             self.transcript.ending = "cut" if most == self._options.longest else "length"
         return answer
@@ -117,7 +120,7 @@ class Episode:
         ids = [*closing, *told.input_ids]
         if len(ids) >= self.room:  # as after an answer that was cut off
             return False
-        chat = (*self.exchange.turns, Turn("assistant", (self.answers[-1].text,)), *turns)
+        chat = (*self.exchange.turns, Turn("assistant", (self.last_written,)), *turns)
         longer = self.sample.extended(ids, is_learned=False, media=told.media)
         self.sample = replace(longer, opening=told.opening, exchange=replace(self.exchange, turns=chat))
         self.transcript.turns += turns

@@ -53,14 +53,25 @@ class Gymnasium(Environment):
         return ["\n", self._picture(), self._request]
 
     def step(self, action: str) -> tuple[Any, float, bool]:
-        """The last action that the answer names. An answer that names none costs its turn."""
+        """The last action that the answer names. Else a random one: where steps cost, idling would be best."""
         names = "|".join(map(re.escape, sorted(self._numbers, key=len, reverse=True)))
         named = re.findall(rf"(?<!\w)(?:{names})(?!\w)", final_answer(action).text.casefold())
-        if not named:
-            return self._request, 0.0, False
-        _, reward, terminated, truncated, _ = self.env.step(self._numbers[named[-1]])
-        is_done = bool(terminated or truncated)
-        return None if is_done else self._picture(), float(reward), is_done
+        reward, is_done = self._act(named[-1] if named else None)
+        return None if is_done else [self._picture(), None if named else self._request], reward, is_done
+
+    def forfeit(self, turns: int) -> float:
+        """What random actions cost in those turns."""
+        total = 0.0
+        for _ in range(turns):
+            reward, is_done = self._act(None)
+            total += min(reward, 0.0)
+            if is_done:
+                break
+        return total
+
+    def _act(self, name: str | None) -> tuple[float, bool]:
+        _, reward, terminated, truncated, _ = self.env.step(self._numbers[name or self.random.choice([*self._numbers])])
+        return float(reward), bool(terminated or truncated)
 
     def close(self) -> None:
         if self.env is not None:

@@ -16,7 +16,7 @@ def observed(value: object) -> tuple[Part, ...]:
         case None:
             return ()
         case str():
-            return joined([value])
+            return joined([value.encode(errors="backslashreplace").decode()])  # no tokenizer takes a lone surrogate
         case list() | tuple():
             return joined([part for item in value for part in observed(item)])
         case {"type": "text", "text": str(text)}:

@@ -142,7 +142,7 @@ class Rollouts:
             for copy in range(copies):
                 drawn_by = engine or table.engine(len(episodes))
                 episodes.append(Episode(prompt, seed, copy, drawn_by, options, venue.encoder, max_length))
-        with self.agent.playing(len(episodes)) if self.agent else nullcontext():
+        with self.agent.playing() if self.agent else nullcontext():
             plays = [self._play_out(episode) for episode in episodes]
             table.play(plays, None if engine else venue.drawer(options, copies, not self.has_one_turn))
             yield episodes

@@ -2,15 +2,14 @@
 
 import math
 import random
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from copy import deepcopy
+from functools import partial
 from numbers import Real
 from typing import Any, TypeVar
 
-import numpy as np
 import PIL.Image
 
 from vl_lightning.data.media import load_image
@@ -19,7 +18,7 @@ from vl_lightning.data.tool_calls import ToolCall
 from vl_lightning.rollouts.environment import Environments, closer_of
 from vl_lightning.rollouts.episode import Episode
 from vl_lightning.rollouts.observations import observed, result_parts
-from vl_lightning.rollouts.patience import Patience
+from vl_lightning.rollouts.seeding import GlobalGenerators
 from vl_lightning.rollouts.tools import Tool, prompt_images
 from vl_lightning.rollouts.worker import Overdue, Worker
 
@@ -28,38 +27,6 @@ Value = TypeVar("Value")
 
 class Broken(Exception):
     """The environment has failed, which is no part of the game."""
-
-
-class GlobalGenerators:
-    """Many environments draw their task from `random` or `np.random`. Resets take turns with these, each seeded.
-
-    Once one of them is slow, the others run side by side.
-    """
-
-    def __init__(self, patience: Patience) -> None:
-        self._patience = patience
-        self._queue = threading.Lock()  # so that one at a time spends the patience
-        self._turn = threading.Lock()
-        self._takes_turns = True
-
-    @contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        with self._queue:
-            has_turn = self._takes_turns and self._patience.waits_for(lambda most: self._turn.acquire(timeout=most))
-            self._takes_turns = has_turn
-        if not has_turn:
-            yield
-            return
-        of_python = random.getstate()
-        of_numpy = np.random.get_state()
-        try:
-            random.seed(seed)
-            np.random.seed(seed)
-            yield
-        finally:
-            random.setstate(of_python)
-            np.random.set_state(of_numpy)
-            self._turn.release()
 
 
 class Session:
@@ -72,20 +39,21 @@ class Session:
         self._environment: Any = None
 
     async def reset(self, environments: Environments, generators: GlobalGenerators) -> tuple[Part, ...]:
-        seed = self._episode.seed % 2**31
+        given = self._columns(environments).get("seed")
+        seed = (given if isinstance(given, int) else self._episode.seed) % 2**32
 
-        def job() -> tuple[Part, ...]:
+        def job(seeding: AbstractContextManager[None]) -> tuple[Part, ...]:
             arguments = self._reset_arguments(environments, seed)
-            with generators.seeded(seed):
+            with seeding:
                 self._environment = environments.make()
                 if environments.steps:
-                    self._environment.seed = seed
-                    if "random" not in vars(self._environment):
-                        self._environment.random = random.Random(seed)
+                    vars(self._environment).setdefault("seed", seed)
+                    vars(self._environment).setdefault("random", random.Random(seed))
                 observation = self._worker.resolved(self._environment.reset(**arguments))
             return observed(observation)
 
-        parts = await self._of_environment("reset", job)
+        async with generators.turn(seed) as seeding:
+            parts = await self._of_environment("reset", partial(job, seeding))
         self.tools |= {tool.name: tool for tool in environments.tools_of(self._environment)}
         self._transcript.environment = self._environment
         self._transcript.reward = 0.0 if environments.steps else None
@@ -104,6 +72,12 @@ class Session:
         parts, reward, is_done = await self._of_environment("step", job)
         self._transcript.reward = (self._transcript.reward or 0.0) + reward
         return parts, is_done
+
+    async def forfeit(self, turns: int) -> None:
+        reward = await self._of_environment(
+            "forfeit", lambda: _number(self._worker.resolved(self._environment.forfeit(turns)))
+        )
+        self._transcript.reward = (self._transcript.reward or 0.0) + (reward or 0.0)
 
     async def take_reward(self) -> None:
         """That of TRL's `get_reward`."""
@@ -148,12 +122,17 @@ class Session:
         self._worker.stop()
         self._worker = Worker(self._timeout)
 
+    def _columns(self, environments: Environments) -> dict[str, Any]:
+        columns = self._episode.exchange.columns
+        by_plain_key = {plain(key): value for key, value in columns.items()}
+        return columns | {
+            name: by_plain_key[plain(name)] for name in environments.columns if plain(name) in by_plain_key
+        }
+
     def _reset_arguments(self, environments: Environments, seed: int) -> dict[str, Any]:
         """The row's keys. It gets `seed`, and PIL images for `images` or `image`, by naming them."""
         reset = environments.reset
-        columns = dict(self._episode.exchange.columns)
-        by_plain_key = {plain(key): value for key, value in columns.items()}
-        columns |= {name: by_plain_key[plain(name)] for name in environments.columns if plain(name) in by_plain_key}
+        columns = self._columns(environments)
         if "seed" in reset.names and columns.get("seed") is None:
             columns["seed"] = seed
         pictures = prompt_images(self._episode)

@@ -17,8 +17,8 @@ from vl_lightning.data.tool_calls import Schema
 from vl_lightning.errors import UserError, require
 from vl_lightning.rollouts.episode import Episode
 
-OURS_TO_GIVE = ("images", "episode")
-"""A function that names one of these gets it from us, and the model is not told of it."""
+_OURS_TO_GIVE = {"images": "Image", "episode": "Episode"}
+"""A function gets these from us, and the model is not told of them, unless their annotations name another type."""
 
 
 class Tool:
@@ -26,7 +26,7 @@ class Tool:
         """`key` is the setting that has named it."""
         self.function = function
         self.name = name
-        self.wants = [name for name in inspect.signature(function).parameters if name in OURS_TO_GIVE]
+        self.wants = [item.name for item in inspect.signature(function).parameters.values() if _is_ours(item)]
         self.schema = _schema(function, name, key)
 
     def call(self, arguments: dict[str, Any], episode: Episode) -> Any:
@@ -38,6 +38,11 @@ class Tool:
         if "images" in self.wants:
             given["images"] = [PIL.Image.fromarray(load_image(part)) for part in prompt_images(episode)]
         return self.function(**arguments, **given)
+
+
+def _is_ours(parameter: inspect.Parameter) -> bool:
+    kind = _OURS_TO_GIVE.get(parameter.name)
+    return kind is not None and (parameter.annotation in (parameter.empty, list) or kind in str(parameter.annotation))
 
 
 def prompt_images(episode: Episode) -> list[Image]:
@@ -79,7 +84,7 @@ def _schema(function: Callable[..., Any], name: str, key: str) -> Schema:
     parameters = [
         item
         for item in inspect.signature(function).parameters.values()
-        if item.name not in (*OURS_TO_GIVE, *bound) and item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL)
+        if not (_is_ours(item) or item.name in bound or item.kind in (item.VAR_KEYWORD, item.VAR_POSITIONAL))
     ]
     text = called.__doc__ and inspect.getdoc(called) or inspect.getdoc(inner)
     require(text, f"{key}: the tool {name} has no docstring. Write one: it tells the model what the tool does.")

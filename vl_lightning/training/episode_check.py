@@ -34,10 +34,10 @@ def require_playable(rollouts: Rollouts, data: VLDataModule, split: str) -> None
     """Refuses an environment that can be reset with none of a few rows."""
     if not rollouts.agent:
         return
-    sees_originals = [tool.name for tool in rollouts.agent.tools if tool.wants]
+    sees_originals = rollouts.agent.sees_originals
     require(
         split != "train" or not sees_originals or not data.transform or data.transform.keeps_boxes,
-        f"The tool {''.join(sees_originals[:1])} gets the row's own images, and data.transform may move what the model "
+        f"{''.join(sees_originals[:1])} gets the row's own images, and data.transform may move what the model "
         "sees. Change colours only, as ColorJitter does. If yours moves nothing, set its keeps_boxes = True.",
     )
     dataset = data.dataset(split)
