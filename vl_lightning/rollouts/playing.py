@@ -178,7 +178,7 @@ class Rollouts:
         self, prompts: Sequence[Sample], seeds: Sequence[int], options: Generation, venue: Venue
     ) -> list[Generated]:
         """For a prediction: the last turn of an episode for each prompt."""
-        options = replace(options, stop=options.stop or self.stop)
+        options = options.or_stop(self.stop)
         with self.played(prompts, seeds, options.answers, options, venue) as episodes:
             last = [self._with_transcript(episode.last_answer(), episode, False) for episode in episodes]
         firsts = range(0, len(last), options.answers)
@@ -189,7 +189,7 @@ class Rollouts:
     ) -> tuple[list[Generated], dict[str, np.ndarray]]:
         """For an evaluation: one answer to each prompt, and its figures by name. NaN where one does not apply."""
         seeds = [seed_of(now.seed, prompt.number) for prompt in prompts]
-        options = replace(options, stop=options.stop or self.stop)
+        options = options.or_stop(self.stop)
         with self.played(prompts, seeds, 1, options, now.venue) as episodes:
             rewarded = self._rewarded(episodes, now)
         figures = {"reward": self.rewards.total(rewarded.values)} if self.rewards.each else {}

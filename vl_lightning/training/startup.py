@@ -14,6 +14,7 @@ from vl_lightning.errors import UserError
 from vl_lightning.model.memory import full_shape
 from vl_lightning.model.network import Network
 from vl_lightning.strategies.placement import placement_of
+from vl_lightning.training.calibrating import notes_at_start
 from vl_lightning.training.loop_state import stage_of
 from vl_lightning.training.output import Output
 from vl_lightning.training.precision import base_dtype
@@ -116,6 +117,7 @@ def _notes(trainer: Trainer, data: VLDataModule, network: Network) -> list[str]:
     if data.has("val"):
         longest = data.generation.longest if "val" in data.needs.generates else data.max_length
         notes += warnings_for("val", data.dataset("val"), data.dataset("train"), longest)
+        notes += notes_at_start(data)
     if trainer.accumulate_grad_batches > data.pace.given_accumulation:
         notes.append(
             f"Raised accumulate_grad_batches to {trainer.accumulate_grad_batches}, so that packs fit "

@@ -63,6 +63,12 @@ class TrainerSettings(Callback):
             require(len(trainer.optimizers) == 1, "configure_optimizers must give one optimizer.")
             set_up_blocks(trainer, self._trained.network, self._settings, self._data)
 
+    def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
+        """The last step is validated in whichever epoch it falls. Else the result has no scores or calibration."""
+        is_last = trainer.should_stop or trainer.global_step >= self._data.pace.total_steps
+        if is_last and trainer.check_val_every_n_epoch not in (None, 1):
+            self._set(trainer, check_val_every_n_epoch=1)
+
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._changes.close()
 
