@@ -78,7 +78,7 @@ def test_check_plays_an_episode_before_the_weights_load(models, tmp_path):
     assert "rewards: environment -1" in lake.out and "level" not in lake.out
     frozen = check({"class_path": "vl_lightning.Gymnasium", "init_args": {"env": "FrozenLake-v1"}})
     assert frozen.code == 0 and "<image> 'Answer with one of: 0, 1, 2, 3.'" in frozen.out
-    tight = check("agents.Lake", **{"data.max_length": 100})
+    tight = check("agents.Corridor", **{"data.max_length": 32})
     assert tight.code == 1 and "no room within data.max_length" in tight.out
     fussy = check(f"{__name__}.Fussy")
     assert fussy.code == 1 and "reset: 'Level 5.'" in fussy.out

@@ -48,12 +48,15 @@ class Agent:
         self.timeout = timeout
         self._habit = Habit()
 
-    def with_tools(self, row: Row) -> Row:
+    def require_usable(self, row: Row) -> None:
         """The model is offered the run's tools. A row may list some of them, but no others."""
         listed = [str(tool.get("function", tool).get("name")) for tool in row.tools]
         if self.names and (lacking := [name for name in listed if name not in self.names]):
             detail = f"the row offers the tool {lacking[0]}, and the run has {', '.join(self.names)}"
             raise RowError("tool not given", detail, "Add it to model.objective.tools, or add `ignore: [tools]`.")
+
+    def with_tools(self, row: Row) -> Row:
+        self.require_usable(row)
         return replace(row, tools=tuple(self.schemas.values()) or row.tools)
 
     @property
