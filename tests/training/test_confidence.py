@@ -16,7 +16,7 @@ from short_runs import fit_arguments
 from strategy_runs import devices, launch, make_strategy
 from transformers import AutoProcessor
 
-from vl_lightning import Checkpointer, UserError, VLDataModule, VLModule, load
+from vl_lightning import GRPO, Checkpointer, UserError, VLDataModule, VLModule, load
 from vl_lightning.export.folder import export
 from vl_lightning.heads import Classification
 
@@ -144,6 +144,51 @@ def test_the_result_has_the_calibration_of_its_best_step_and_a_live_module_loses
     assert not calibrations(tmp_path / "last")
     module.load_state_dict(module.state_dict())
     assert not assistant.ask("A?").calibrated
+
+
+ONE_OR_TWO = {"generation": {"json_schema": {"enum": [1, 2]}, "max_new_tokens": 4}}
+DIGITS = [chat("A?", "1")] * 30 + [chat("B?", "2")] * 20
+
+
+@slow
+def test_a_schema_alone_calibrates_the_last_step_whatever_its_epoch_and_across_a_resume(models, tmp_path):
+    def curves_after(**more):
+        saver = Checkpointer({"every_n_steps": 2})
+        model = {"metrics": [], "generation": {"json_schema": {"enum": [[1], [2]]}, "max_new_tokens": 8}}
+        val = [chat("A?", "[1]")] * 30 + [chat("B?", "[2]")] * 20
+        run(models(), tmp_path, model, val, max_steps=3, check_val_every_n_epoch=2, callbacks=[saver], **more)
+        [stored] = calibrations(tmp_path / "adapter")
+        assert stored["step"] == 3 and load(tmp_path).ask("A?").calibrated
+        return stored["curves"]["answers"]
+
+    unbroken = curves_after()
+    assert unbroken != calibrations(tmp_path / "checkpoints/step-000002")[0]["curves"]["answers"]
+    shutil.rmtree(tmp_path / "adapter")
+    assert curves_after(ckpt_path=tmp_path / "checkpoints/step-000002") == pytest.approx(unbroken)
+
+
+@slow
+@pytest.mark.parametrize("model", [{"generation": {"max_new_tokens": 4}}, ONE_OR_TWO], ids=["text", "schema"])
+def test_grpo_is_calibrated_by_its_reward_and_its_result_stops_as_validation_did(model, models, tmp_path):
+    any_byte = [*map(chr, range(128)), "\ufffd"]  # a random model would never end
+    objective = GRPO(rewards=["number"], generations=2, max_new_tokens=4, stop=any_byte)
+    run(models(), tmp_path, model | {"metrics": [], "objective": objective}, DIGITS)
+    assistant = load(tmp_path)
+    line = assistant.predict(DIGITS[0])
+    assert line["calibrated"] and "truncated" not in line
+    assert line["prediction"] == lines_of(tmp_path / "val_predictions.jsonl")[0]["prediction"]
+    assert assistant.ask("A?", json_schema={"const": 7}).strip() == "7"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("metrics", "note"),
+    [([], "validation generates no answers"), (["valid_json"], "none of the scores tells right answers")],
+)
+def test_a_run_that_lacks_only_a_metric_to_be_calibrated_says_so(metrics, note, models, tmp_path, capsys):
+    model = {"metrics": metrics, "generation": {"max_new_tokens": 1}}
+    run(models(), tmp_path, model, [chat("A?", "a cat")] * 50, max_steps=2)
+    assert capsys.readouterr().out.count(f"{note}. Say in model.metrics") == 1
 
 
 @slow
