@@ -10,11 +10,12 @@ from peft import get_peft_model_state_dict
 from PIL import Image
 from runs import distance, fit, history, weights
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen3VLConfig
 
 from vl_lightning import Contrastive, UserError, load
 from vl_lightning.export.folder import export
 from vl_lightning.export.public_copy import write_public_copy
+from vl_lightning.tuning.embedders import is_embedder
 
 pytestmark = pytest.mark.slow
 SYSTEM = "Find it."
@@ -96,3 +97,11 @@ def test_the_gradient_is_that_of_its_cached_matryoshka_loss(models, rows, tmp_pa
         fit(start, rows, root, model, {"system": SYSTEM}, accumulate_grad_batches=accumulation)
         assert history(root)[-1]["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
         assert distance(weights(root / "adapter"), expected, weights(start)) < 2e-5
+
+
+@pytest.mark.parametrize(("kind", "message"), [("Pooling", "pooling of another kind"), ("Dense", "with Dense")])
+def test_a_published_model_that_pools_otherwise_is_refused(kind, message, tmp_path):
+    (tmp_path / "modules.json").write_text(json.dumps([{"path": "", "type": f"sentence_transformers.models.{kind}"}]))
+    (tmp_path / "config.json").write_text('{"pooling_mode": "mean"}')
+    with pytest.raises(UserError, match=message):
+        is_embedder(tmp_path, Qwen3VLConfig())

@@ -37,7 +37,7 @@ def test_validation_test_predict_and_ask_play_the_same_episode(models, mixed, zo
     )
     line = history(tmp_path)[-1]
     assert (line["val/reward"], line["val/turns"], line["val/tool_calls"], line["val/ending/max_turns"]) == (3, 3, 2, 1)
-    validated = drawn[-3:]
+    validated = drawn[-6:]  # each turn is decoded with and without its stop string
     [row] = map(json.loads, (tmp_path / "val_predictions.jsonl").read_text().splitlines())
     assert [turn["role"] for turn in row["turns"]] == ["assistant", "tool"] * 2 + ["assistant"]
     page = (tmp_path / "report.html").read_text()
@@ -51,7 +51,7 @@ def test_validation_test_predict_and_ask_play_the_same_episode(models, mixed, zo
     assert trainer(tmp_path / "predict").predict(module, data)[0][0]["turns"] == row["turns"]
     assistant, image = load(tmp_path), mixed[1][0]["images"]
     assert assistant.ask("What is this?", image).turns == row["turns"]
-    assert drawn[-9:] == validated * 3
+    assert drawn[-18:] == validated * 3
     unfinished = assistant.ask("What is this?", image, tools=["zoom"], max_turns=1)
     assert (unfinished, unfinished.ending) == ("", "max_turns")
     assert not assistant.ask("What is this?", image, tools=[], max_new_tokens=2).turns
@@ -79,7 +79,7 @@ def test_check_plays_an_episode_before_the_weights_load(models, tmp_path):
     frozen = check({"class_path": "vl_lightning.Gymnasium", "init_args": {"env": "FrozenLake-v1"}})
     assert frozen.code == 0 and "<image> 'Answer with one of: 0, 1, 2, 3.'" in frozen.out
     tight = check("agents.Corridor", **{"data.max_length": 32})
-    assert tight.code == 1 and "no room within data.max_length" in tight.out
+    assert tight.code == 1 and "does not fit. Raise data.max_length" in tight.out
     fussy = check(f"{__name__}.Fussy")
     assert fussy.code == 1 and "reset: 'Level 5.'" in fussy.out
     assert "rows.jsonl:1: the environment's step failed (ValueError" in fussy.out

@@ -1,9 +1,11 @@
 """Telling an embedding model that others have published."""
 
+import json
 from pathlib import Path
 
 from transformers import PretrainedConfig
 
+from vl_lightning.errors import require
 from vl_lightning.families.backbone import OUTPUT_MATRIX
 from vl_lightning.files import read_json
 
@@ -20,4 +22,23 @@ def is_embedder(folder: Path, config: PretrainedConfig) -> bool:
         config.tie_word_embeddings = True
         config.text_config.tie_word_embeddings = True
         return True
-    return (folder / "modules.json").is_file()
+    if not (folder / "modules.json").is_file():
+        return False
+    _require_our_pooling(folder)
+    return True
+
+
+def _require_our_pooling(folder: Path) -> None:
+    """Any other would give other vectors here than where it was published."""
+    for module in json.loads((folder / "modules.json").read_bytes()):
+        kind = module["type"].rpartition(".")[2]
+        settings = folder / module["path"] / "config.json"
+        if kind == "Pooling" and settings.is_file():
+            pooling = read_json(settings)
+            is_last_token = pooling.get("pooling_mode") == "lasttoken" or pooling.get("pooling_mode_lasttoken")
+            kind = kind if is_last_token else "pooling of another kind"
+        require(
+            kind in ("Transformer", "Pooling", "Normalize"),
+            f"{folder} is a sentence-transformers model with {kind}, and our vectors are the last token's state. To "
+            "start from its language model all the same, copy the folder without modules.json.",
+        )
