@@ -178,6 +178,8 @@ def test_grpo_is_calibrated_by_its_reward_and_its_result_stops_as_validation_did
     assert line["calibrated"] and "truncated" not in line
     assert line["prediction"] == lines_of(tmp_path / "val_predictions.jsonl")[0]["prediction"]
     assert assistant.ask("A?", json_schema={"const": 7}).strip() == "7"
+    [[predicted]] = trainer(tmp_path).predict(VLModule(tmp_path), VLDataModule(predict=DIGITS[:1], num_workers=0))
+    assert predicted["calibrated"] and predicted["prediction"] == line["prediction"]
 
 
 @slow
