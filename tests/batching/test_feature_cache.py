@@ -12,10 +12,10 @@ from chats import chat, write_rows
 from data_sets import losses
 from lightning import Callback
 from media_files import write_image
-from runs import distance, fit, weights
+from runs import distance, fit, trainer, weights
 from safetensors.torch import load_file, save_file
 
-from vl_lightning import LoRA
+from vl_lightning import LoRA, VLDataModule, VLModule
 from vl_lightning.batching.feature_cache import FeatureCache
 from vl_lightning.data.sample import Media
 
@@ -102,6 +102,19 @@ def test_auto_caches_when_media_recur_under_a_frozen_tower(names, weight, steps,
     train = {"path": write_rows(tmp_path / "t.jsonl", rows), "weight": weight}
     fit(models(), train, tmp_path, model, {"cache_dir": tmp_path}, max_steps=steps)
     assert len(files(tmp_path)) == expected
+
+
+@pytest.mark.slow
+def test_auto_lets_scoring_read_what_a_fit_has_left_and_add_nothing(models, decodes, tmp_path):
+    rows = [chat("?", "A", images=[str(write_image(tmp_path / f"{seed}.png", seed=seed))]) for seed in (1, 2)]
+    fit(models(), write_rows(tmp_path / "t.jsonl", rows[:1]), tmp_path, data={"cache_dir": tmp_path}, max_steps=2)
+    decodes()
+    scores = []
+    for cached, expected in [("auto", 1), (False, 2)]:
+        data = VLDataModule(test=rows, cache_dir=tmp_path, feature_cache=cached, num_workers=0)
+        scores += trainer(tmp_path / "scored").test(VLModule(tmp_path), data, verbose=False)
+        assert decodes() == expected and len(files(tmp_path)) == 1
+    assert scores[0] == pytest.approx(scores[1])
 
 
 def fill(root, keys, budget=55_000):

@@ -63,11 +63,6 @@ class Asking:
         return with_defaults(self._template, system, self.generation.thinking)
 
     @property
-    def stop(self) -> list[str]:
-        """An objective that samples is validated with its own, unless the run has others."""
-        return list(self.generation.stop or self._rolled_out_with.get("stop") or [])
-
-    @property
     def can_think(self) -> bool:
         return "enable_thinking" in self._template
 
@@ -116,8 +111,8 @@ class Asking:
         settings: dict[str, Any] = {"max_tokens": options.longest, "temperature": options.temperature}
         if options.top_p < 1:
             settings["top_p"] = options.top_p
-        if self.stop:
-            settings["stop"] = self.stop
+        if options.stop:
+            settings["stop"] = list(options.stop)
         if options.schema is not None:
             named = {"name": "answer", "schema": options.schema}
             settings["response_format"] = {"type": "json_schema", "json_schema": named}

@@ -80,7 +80,7 @@ class Serving:
             flags["--structured-outputs-config"] = {"backend": "guidance"}
         if asking.banned:
             flags["--masked-token-ids"] = asking.banned
-        stops = len(asking.stop)
+        stops = len(asking.generation.stop)
         environment = f"VLLM_MAX_STOP_STRINGS={stops} " if stops > _VLLM_STOP_TEXTS else ""
         return environment + _command(["vllm", "serve", model], flags)
 

@@ -64,13 +64,22 @@ def is_unrecorded_output(path: Path) -> bool:
 
 
 def upgraded_description(stored: dict[str, Any], path: Path) -> dict[str, Any]:
-    stored = {"calibration": {}} | stored  # the first release of version 2 had none either
-    if version_of(stored.get("format_version"), path) == FORMAT_VERSION:
-        return stored
+    is_of_version_1 = version_of(stored.get("format_version"), path) == 1
     try:
-        return _description_of_version_1(stored, path.parent)
+        if "calibration" not in stored:  # also the first release of version 2
+            stored = _with_stop_texts(stored) | {"calibration": {}}
+        return _description_of_version_1(stored, path.parent) if is_of_version_1 else stored
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise UserError(f"{path} is damaged: {error!r}.") from error
+
+
+def _with_stop_texts(stored: dict[str, Any]) -> dict[str, Any]:
+    """Validation fell back on those of the objective, which the generation settings did not name."""
+    settings = stored.get("settings", {})
+    stop = settings.get("objective", _SFT).get("init_args", {}).get("stop")
+    if not (stop and isinstance(stop, list)) or settings["generation"].get("stop"):
+        return stored
+    return stored | {"settings": settings | {"generation": settings["generation"] | {"stop": stop}}}
 
 
 def _description_of_version_1(stored: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from vl_lightning.configured import described
 from vl_lightning.data.layouts.reader import TEXT_AS_CAPTION
 from vl_lightning.datamodule import VLDataModule
 from vl_lightning.files import digest
+from vl_lightning.options import Generation
 from vl_lightning.run_folder import RunFolder
 from vl_lightning.training.settings import Settings
 from vl_lightning.tuning.adapter import Adapter, Description
@@ -40,18 +41,23 @@ def adjustable_settings(trainer: Trainer, settings: Settings, data: VLDataModule
     """Those that change what is learned and may change on a resume, as JSON values."""
     names = ("precision", "gradient_clip_val", "max_steps", "max_epochs")
     sections = {
-        "model": settings.stored(data.generation),
+        "model": settings.stored(_generation(settings, data)),
         "data": {"on_error": data.on_error, "transform": data.transform and data.transform.name},
         "trainer": {name: getattr(trainer, name) for name in names},
     }
     return json.loads(json.dumps(sections, default=str))
 
 
-def scored_on(data: VLDataModule) -> str:
+def scored_on(settings: Settings, data: VLDataModule) -> str:
     """Validation scores can be compared while this stays the same."""
     rows = data.dataset("val") if data.has("val") else None
-    generation = data.generation.stored() if "val" in data.needs.generates else None
+    generation = _generation(settings, data).stored() if "val" in data.needs.generates else None
     return digest(rows and (rows.fingerprint, rows.media_fingerprint), generation)
+
+
+def _generation(settings: Settings, data: VLDataModule) -> Generation:
+    """Without the stop texts that come from the objective, which cannot change within a run."""
+    return replace(data.generation, stop=settings.generation.get("stop", []))
 
 
 def describe_run(

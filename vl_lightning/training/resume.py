@@ -64,7 +64,7 @@ class Continuation(Callback):
         self._tuning = self._data.needs.tuning
         self._identity = run_identity(trainer, self._settings, self._data, self._pace.steps_per_epoch)
         self._adjustable = adjustable_settings(trainer, self._settings, self._data)
-        self._scored_on = scored_on(self._data)
+        self._scored_on = scored_on(self._settings, self._data)
 
     def save(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         placement = placement_of(trainer.strategy)
