@@ -142,3 +142,19 @@ def test_a_row_may_be_a_bare_chat_or_leave_all_to_its_environment(row, models, t
     objective = GRPO(environment="agents.Corridor", generations=2, max_turns=1, engine=engine)
     fit(models(), [row], tmp_path, {"objective": objective})
     assert engine.prompts[0].exchange.turns[-1].parts[-1] == "Go."
+
+
+class Secretive(Environment):
+    def reset(self, hint="none"):
+        return f"{len(hint)} {self.seed}"
+
+    def step(self, action):
+        return None, 0, True
+
+
+def test_a_loaded_model_plays_each_row_with_its_own_seed_and_sees_no_key_of_the_environment(models):
+    assistant, options = load(models()), {"environment": Secretive, "max_new_tokens": 1}
+    lines = assistant.predict([{"hint": "abc"}, {"hint": "abc"}], **options)
+    first, second = (line["turns"][0]["content"].split() for line in lines)
+    assert first[0] == second[0] == "3" and first[1] != second[1] and "abc" not in str(lines)
+    assert assistant.ask(**options).turns[0]["content"].startswith("4 ")

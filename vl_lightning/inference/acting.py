@@ -22,7 +22,7 @@ from vl_lightning.rewards.finding import Named
 from vl_lightning.rewards.weighted import Rewards
 from vl_lightning.rollouts import Rollouts
 from vl_lightning.rollouts.agent import USUAL_TIMEOUT, USUAL_TURNS, Agent
-from vl_lightning.rollouts.environment import GivenEnvironment
+from vl_lightning.rollouts.environment import Environments, GivenEnvironment
 from vl_lightning.rollouts.playing import Venue
 from vl_lightning.rollouts.tools import BUILT_IN
 
@@ -37,6 +37,10 @@ class Acting:
     environment: GivenEnvironment | None = None
     max_turns: int | None = None
     call_timeout: float = USUAL_TIMEOUT
+
+    def columns(self) -> Sequence[str] | None:
+        """Those that the environment names."""
+        return None if self.environment is None else Environments(self.environment).columns
 
     def rollouts(self, voice: Voice) -> Rollouts | None:
         """None for a single answer."""

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, overload
 
 import torch
@@ -20,6 +21,7 @@ from vl_lightning.inference.voice import Location, Picture, Voice
 from vl_lightning.model.network import Network
 from vl_lightning.options import LoRA
 from vl_lightning.rewards.finding import Named
+from vl_lightning.rollouts.agent import USUAL_TIMEOUT
 from vl_lightning.rollouts.environment import GivenEnvironment
 from vl_lightning.tuning.loading import load_base
 from vl_lightning.tuning.plan import Tuning
@@ -94,6 +96,7 @@ class Assistant:
         tools: Sequence[Named] | None = None,
         environment: GivenEnvironment | None = None,
         max_turns: int | None = None,
+        call_timeout: float = USUAL_TIMEOUT,
         **generation: Any,
     ) -> Answer:
         """The answer as text. It is asked with the system turn and prompt of the run's validation rows.
@@ -106,9 +109,11 @@ class Assistant:
             tools: Functions that the model may call. None: the built-in ones that it was trained with.
             environment: What it acts in, as GRPO takes it.
             max_turns: The most turns of the model. None: as in training.
+            call_timeout: Seconds for one call of a tool or the environment.
             generation: The fields of `Generation`.
         """
-        line = self.line_for(question, images, video, system, source, generation, Acting(tools, environment, max_turns))
+        acting = Acting(tools, environment, max_turns, call_timeout)
+        line = self.line_for(question, images, video, system, source, generation, acting)
         require(
             line["prediction"] is not None,
             "This adapter trained its heads alone, and writes no text. Call predict(row).",
@@ -136,7 +141,7 @@ class Assistant:
     ) -> Line:
         """What `predict` gives, for the arguments of `ask`."""
         require(not self._voice.embeds, NO_TEXT)
-        row = self._voice.row_of_question(question, images, video, system, source)
+        row = self._voice.row_of_question(question, images, video, system, source, acting.columns())
         return self._lines([row], generation, acting, is_list=False)[0]
 
     @overload
@@ -153,6 +158,7 @@ class Assistant:
         tools: Sequence[Named] | None = None,
         environment: GivenEnvironment | None = None,
         max_turns: int | None = None,
+        call_timeout: float = USUAL_TIMEOUT,
         **generation: Any,
     ) -> Line | list[Line]:
         """Takes a row in any layout, and gives what predictions.jsonl would: prediction, confidence, and more.
@@ -160,9 +166,10 @@ class Assistant:
         A list of rows, or a dataset, is computed in batches, and gives a list in the same order. The options are
         those of `ask`.
         """
-        acting = Acting(tools, environment, max_turns)
+        acting = Acting(tools, environment, max_turns, call_timeout)
+        read = partial(self._voice.row_of_record, source=source, of_environment=acting.columns())
         if isinstance(row, Mapping):
-            return self._lines([self._voice.row_of_record(row, source)], generation, acting, is_list=False)[0]
+            return self._lines([read(row)], generation, acting, is_list=False)[0]
         require(
             isinstance(row, Iterable) and not isinstance(row, str | bytes),
             f"predict takes a row as a dict, or a list of them, not a {type(row).__name__}. For a question, call ask.",
@@ -171,7 +178,7 @@ class Assistant:
         rows = []
         for place in range(len(table)):
             with naming_row(place):
-                rows.append(self._voice.row_of_record(table.record(place), source))
+                rows.append(read(table.record(place)))
         return self._lines(rows, generation, acting, is_list=True)
 
     def embed(

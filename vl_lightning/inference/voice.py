@@ -62,10 +62,12 @@ class Voice:
         video: Location | Sequence[Picture] | None,
         system: str | None,
         source: str | None,
+        of_environment: Sequence[str] | None = None,
     ) -> Row:
         """From the arguments of `ask`."""
         templates = self.templates(source, has_system=system is not None)
-        require(question is not None or templates.prompt or images or video, "Give a question.")
+        has_question = question is not None or templates.prompt or images or video
+        require(has_question or of_environment is not None, "Give a question.")
         record: dict[str, Any] = {} if question is None else templates.record_for(question)
         if system is not None:
             templates = replace(templates, system=None)
@@ -75,11 +77,13 @@ class Voice:
             record["images"] = pictures
         if video is not None:
             record["videos"] = [video]
-        return self.read(as_stored(record), replace(templates, columns={}))
+        return self.read(as_stored(record), replace(templates, columns={}), of_environment)
 
-    def row_of_record(self, record: Mapping[str, Any], source: str | None) -> Row:
+    def row_of_record(
+        self, record: Mapping[str, Any], source: str | None, of_environment: Sequence[str] | None = None
+    ) -> Row:
         templates = self.templates(source, has_system="system" in record or "messages" in record)
-        return self.read(as_stored(record), templates)
+        return self.read(as_stored(record), templates, of_environment)
 
     def templates(self, source: str | None, has_system: bool) -> Templates:
         stored = self.description.templates
@@ -91,12 +95,14 @@ class Voice:
         )
         return templates
 
-    def read(self, record: dict[str, Any], templates: Templates) -> Row:
-        """As validation would."""
+    def read(self, record: dict[str, Any], templates: Templates, of_environment: Sequence[str] | None = None) -> Row:
+        """As validation would. `of_environment` has the keys that an environment reads, if there is one."""
         columns = {ours: theirs for ours, theirs in templates.columns.items() if value_at(record, theirs) is not None}
         source = templates.as_fallback().under(Source("row", columns=columns))
         if self.embeds:
             return MatchReader(source, None, predicting=True)(record)
         heads = [head.target for head in self.encoder.heads.values()]
         knows_captions = self.description.settings.get("text_is_caption", False)
-        return RowReader(source, None, False, heads, predicting=True, knows_captions=knows_captions)(record)
+        if of_environment is None:
+            return RowReader(source, None, False, heads, True, knows_captions)(record)
+        return RowReader(source, None, False, heads, True, knows_captions, "prompts", of_environment, False)(record)
