@@ -26,7 +26,8 @@ def test_a_shipped_config_takes_a_step(config, models, mixed, tmp_path):
     if name.startswith("Qwen/Qwen3-VL-"):
         flags += ["--model.name_or_path", models("qwen3_vl_moe" if "-A3B" in name else "qwen3_vl")]
     if config.stem.startswith("distill"):
-        flags += ["--model.objective.init_args.teacher", models("smolvlm" if "beans" in config.stem else "qwen3_vl")]
+        teacher = models("smolvlm" if "beans" in config.stem else "qwen3_vl", tied=True)  # so it differs
+        flags += ["--model.objective.init_args.teacher", teacher]
         write_image(tmp_path / "unlabelled/leaf.png", 40, 32)
     if config.stem.endswith("beans"):
         flags += ["--model.name_or_path", models("smolvlm")]
