@@ -51,3 +51,10 @@ def mixed_for(mixed, tmp_path_factory):
     rows[3], rows[6] = chat("<image>What happens?", "Nothing.", images=image), chat("<image>Long?", "No", images=image)
     images_only = write_rows(tmp_path_factory.mktemp("images") / "train.jsonl", rows), rows
     return lambda family: images_only if family == "idefics3" else mixed
+
+
+@pytest.fixture(autouse=True)
+def no_seed_for_the_next_test():
+    """`seed_everything` leaves it in the environment."""
+    yield
+    os.environ.pop("PL_GLOBAL_SEED", None)

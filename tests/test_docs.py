@@ -186,7 +186,7 @@ def parse_script(path, arguments):
     sys.path.insert(0, str(path.parent))
     for neighbour in path.parent.glob("*.py"):  # a helper of the tests may have its name
         sys.modules.pop(neighbour.stem, None)
-    has_parser = "parse_args" in path.read_text()
+    has_parser = "ArgumentParser" in path.read_text()
     assert has_parser or not arguments
     runpy.run_path(str(path), run_name="__main__" if has_parser else "imported")
     sys.exit(0)

@@ -56,6 +56,15 @@ def started(base, train, root, **lora):
     return root / "start/adapter"
 
 
+def plain_adapter(base, start, steps, nudged=False):
+    """`nudged`: from base weights that have moved by one rounding step."""
+    model, processor = stock_model(base, start, trainable=True), AutoProcessor.from_pretrained(base)
+    generator = torch.Generator().manual_seed(0)
+    for weight in (weight for weight in model.parameters() if nudged and not weight.requires_grad):
+        weight.data = torch.nextafter(weight.data, weight.data + torch.randn(weight.shape, generator=generator))
+    return [plain_step(model, processor, groups, lr=0.02) for groups in steps][-1]
+
+
 @pytest.mark.parametrize(
     ("family", "parts", "accumulation"),
     [
@@ -72,12 +81,12 @@ def test_the_adapter_equals_the_plain_computation_on_its_own_episodes(
     objective = GRPO(environment=Corridor, generations=3, max_new_tokens=12, max_turns=3)
     settings = {"objective": objective, "optimizer": {"name": "sgd", "lr": 0.02}}
     fit(start, rows, tmp_path, settings, max_steps=2, accumulate_grad_batches=accumulation)
-    model, processor = stock_model(models(family), start, trainable=True), AutoProcessor.from_pretrained(models(family))
-    for groups in played:
-        expected = plain_step(model, processor, groups, lr=0.02)
+    expected, tolerance = plain_adapter(models(family), start, played), 1e-5
+    if family == "qwen3_5":  # its gated norm magnifies rounding, by how much depends on the episodes
+        tolerance += 5 * distance(plain_adapter(models(family), start, played, nudged=True), expected)
     assert len({len(images) for groups in played for group in groups for _, _, images, _ in group}) > 2
-    assert distance(weights(tmp_path / "adapter"), expected) < (HYBRID if family == "qwen3_5" else 1e-5)
-    assert distance(weights(tmp_path / "adapter"), expected, start=weights(start)) < 1e-3
+    assert distance(weights(tmp_path / "adapter"), expected) < tolerance
+    assert distance(weights(tmp_path / "adapter"), expected, start=weights(start)) < 100 * tolerance < 0.2
     assert all(line["train/sampler_gap"] < 1e-4 for line in history(tmp_path))
 
 

@@ -4,14 +4,16 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from vl_lightning.families.box_parsing import TextBox, parse_boxes
 from vl_lightning.metrics.confidence.locating import Field, Range, Spelled, Speller, fields_in
 from vl_lightning.metrics.likely import Likely
 from vl_lightning.metrics.parsing import final_places
 from vl_lightning.metrics.text import json_in
-from vl_lightning.pack import Generated
+
+if TYPE_CHECKING:
+    from vl_lightning.pack import Generated
 
 Kind = Literal["answers", "fields", "boxes", "heads"]
 KINDS: tuple[Kind, ...] = ("answers", "fields", "boxes", "heads")
@@ -29,7 +31,7 @@ class Claim:
     subject: Field | TextBox | None = None
 
 
-def claims_of(line: dict[str, Any], generated: Generated, speller: Speller) -> list[Claim]:
+def claims_of(line: dict[str, Any], generated: "Generated", speller: Speller) -> list[Claim]:
     """The answer, then its fields and boxes, then those of further answers. `line` gets its `fields` here."""
     spelled = speller(generated.ids, generated.log_probs)
     answer = _Answer(line["prediction"], spelled)

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 from math import fsum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from vl_lightning.data.vocabulary import Vocabulary
+if TYPE_CHECKING:  # the report reads calibrations without torch
+    from vl_lightning.data.vocabulary import Vocabulary
 
 Range = tuple[int, int]
 Path = tuple[str | int, ...]
@@ -36,7 +37,7 @@ class Spelled:
 
 
 class Speller:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: "Vocabulary") -> None:
         self._vocabulary = vocabulary
         self._is_banned = vocabulary.banned(len(vocabulary.tokenizer))
         self._decoded = cache(self._decode)
