@@ -27,7 +27,7 @@ def played(name, base, path, root, parts):
     [
         ("zero3", "qwen3_vl", ["language", "vision"]),
         ("ddp", "qwen3_vl", ["language"]),
-        pytest.param("fsdp", "qwen3_5", ["language"], marks=pytest.mark.release),
+        ("fsdp", "qwen3_5", ["language"]),
         pytest.param("zero2", "qwen3_vl", ["language", "merger"], marks=pytest.mark.release),
     ],
 )

@@ -140,6 +140,10 @@ class Network(nn.Module):
         sampler = Sampler(self.backbone, self.speedups, request, packs[0].input_ids.device)
         return sampler.answers(asked, lambda number: self.prompts(packs[number], cache, keep))
 
+    def advance(self, sampler: Sampler, tokens: int) -> None:
+        """Through the network, since FSDP gathers its outer weights only within its own methods."""
+        sampler.advance(tokens)
+
     def prompts(self, pack: Pack, cache: FeatureCache | None, keep: bool) -> Prompts:
         asked = pack.prompts or pack
         return Prompts(asked, *self._embedded(asked, self.tower(pack, cache, keep)))

@@ -64,7 +64,7 @@ class TurnSampler:
         if self.on_any_rank(bool(calls)):
             self._take_up(calls)
         if self.on_any_rank(bool(self._growing)):
-            self._sampler.advance(_ROUND)
+            self._network.advance(self._sampler, _ROUND)
         ended = []
         for call in [call for call, draft in self._growing.items() if draft.is_done]:
             draft = self._growing.pop(call)

@@ -105,7 +105,8 @@ class _FSDPPlacement(Placement):
                         magnitude.weight.data = layer.base_layer.weight.float().norm(dim=1)  # type: ignore[union-attr,operator]
             # By default the root stays whole after a pass with no backward, and an optimizer would get that copy.
             fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
-        register_fsdp_forward_method(network, "sample")
+        for method in ("sample", "advance"):
+            register_fsdp_forward_method(network, method)
 
     def place_own(self, module: nn.Module, tensors: Iterable[Tensor]) -> None:
         unsharded = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
