@@ -25,6 +25,7 @@ def test_every_check_passes_offline_and_leaves_only_its_result(tmp_path):
     assert [path.name for path in tmp_path.glob("[!.]*")] == ["selftest.json"]
 
 
+@pytest.mark.slow
 def test_a_broken_path_is_caught_with_the_setting_that_turns_it_off(tmp_path):
     def break_shared_prefixes():
         sound = attention.packed_attention

@@ -8,6 +8,7 @@ from media_files import write_image
 from runs import history
 
 
+@pytest.mark.slow
 def test_it_trains_on_lower_case_answers_and_scores_each_kind_of_question(models, tmp_path):
     (tmp_path / "images").mkdir()
     write_image(tmp_path / "images/a.jpg")

@@ -56,6 +56,7 @@ def test_all_frames_get_one_draw_from_any_generator(models, tmp_path):
     assert len({tuple(pixels[0, :, 0].tolist()) for pixels in draws}) == 3
 
 
+@pytest.mark.slow
 def test_resuming_is_exact_with_any_workers(models, mixed, tmp_path):
     def run(name, steps, workers, transform=CROP, **options):
         data = {"global_batch_size": 4, "transform": transform, "num_workers": workers}

@@ -92,6 +92,7 @@ def write_stream(table, path):
         writer.write_table(table, max_chunksize=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "write", "copies"),
     [

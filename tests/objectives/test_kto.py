@@ -47,6 +47,7 @@ def check(base, folder, rows, *arguments):
     return run_cli("check", f"--model.name_or_path={base}", f"--data.train={path}", "--model.objective=KTO", *arguments)
 
 
+@pytest.mark.slow
 def test_check_counts_the_thumbs_as_people_write_them_and_advises_on_the_weights(models, tmp_path):
     marks = [{"Label": "TRUE"}, {"label": 1}, {"kto_tag": True}, {"label": "yes"}, {"label": "Down "}]
     rows = [chat(f"Question {number}", "Answer") | mark for number, mark in enumerate(marks)]

@@ -48,6 +48,7 @@ def test_gradient_and_log_equal_the_plain_computation(accumulation, models, mixe
     assert logged == pytest.approx([miss.item(), 3 * miss.item(), plain_miss().item()], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_command_names_it_stores_it_and_resumes_only_with_it(models, tmp_path):
     objective = {"class_path": "test_objectives.Saturating", "init_args": {"scale": 2.0}}
     assert run_cli(*fit_arguments(models(), tmp_path, {"model.objective": objective})).code == 0

@@ -108,6 +108,7 @@ def test_predictions_keep_order_ids_and_a_line_for_a_bad_row(learned, tmp_path):
     assert "in.jsonl:3" in lines[2]["error"]
 
 
+@pytest.mark.slow
 def test_generation_settings_act(models, mixed, tmp_path):
     def answers(family="qwen3_vl", **generation):
         torch.manual_seed(0)
